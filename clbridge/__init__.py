@@ -1,0 +1,21 @@
+"""Run an ONNX model in the middle of an OpenCL pipeline.
+
+What ``__all__`` lists and the command line are public. Submodules are not.
+"""
+
+from clbridge.bridge.session import Session
+from clbridge.errors import BridgeError
+from clbridge.opencl.drivers import default_queue
+from clbridge.opencl.tensor import Tensor
+from clbridge.opencl.wrapping import from_dlpack, wrap
+
+__version__ = "0.1.0"
+
+__all__ = [
+    "BridgeError",
+    "Session",
+    "Tensor",
+    "default_queue",
+    "from_dlpack",
+    "wrap",
+]

@@ -1,0 +1,1 @@
+"""The hand-off between OpenCL memory and ONNX Runtime."""

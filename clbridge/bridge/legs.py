@@ -1,0 +1,149 @@
+"""The steps that put one tensor where ONNX Runtime can read or write it, and bring it back.
+
+A leg is planned from a layout alone and is reused for every run with that layout. It holds the
+caller's memory only while a run is in flight.
+"""
+
+from __future__ import annotations
+
+import ctypes
+from collections.abc import Callable
+from typing import Any, TypeAlias
+
+import numpy as np
+import pyopencl as cl
+
+from clbridge.bridge import routes
+from clbridge.bridge.binding import value_at
+from clbridge.bridge.staging import Staging
+from clbridge.opencl import memory
+from clbridge.opencl.layout import Layout, address_of
+from clbridge.opencl.queues import info_of
+from clbridge.opencl.strided import StridedCopy
+
+#: Enqueues one command, given the run's operands and a wait list.
+Step: TypeAlias = Callable[[list[Any], memory.Wait], cl.Event]
+
+_addressof, _first_byte = ctypes.addressof, ctypes.c_char.from_buffer
+
+
+class Leg:
+    """An operand that is in host memory as it stands."""
+
+    def __init__(self, name: str, index: int, layout: Layout) -> None:
+        self.name, self.index, self.layout = name, index, layout
+        #: What is bound: an OrtValue that points at the host memory, and does not own it.
+        self.value: Any = None
+        self._address = -1
+
+    def point_at(self, address: int) -> None:
+        if address != self._address:
+            self.value = value_at(address, self.layout.shape, self.layout.dtype)
+            self._address = address
+
+
+class HostLeg(Leg):
+    """A NumPy input."""
+
+    def __init__(self, name: str, index: int, layout: Layout) -> None:
+        super().__init__(name, index, layout)
+        self.packed = None if layout.dense else np.empty(layout.shape, layout.dtype)
+        origin = layout.storage.origin + layout.offset
+        self.point_at(origin if self.packed is None else address_of(self.packed))
+
+    def pack(self, operands: list[Any]) -> None:
+        assert self.packed is not None
+        self.packed[...] = operands[self.index]
+
+
+class DeviceLeg(Leg):
+    """An operand in OpenCL memory. Each step is None where this route has no need of it."""
+
+    def __init__(
+        self,
+        queue: cl.CommandQueue,
+        staging: Staging,
+        forced: routes.RouteChoice,
+        name: str,
+        direction: routes.Direction,
+        index: int,
+        layout: Layout,
+    ) -> None:
+        super().__init__(name, index, layout)
+        info, nbytes, inward = info_of(queue), layout.nbytes, direction == "input"
+        self.route = routes.choose(info, forced, name, direction, layout)
+        self.copied_bytes = self.driver_copied_bytes = 0
+        #: A device copy between the operand and a dense scratch tensor.
+        self.copy: Step | None = None
+        #: A transfer between the device and pinned memory.
+        self.transfer: Step | None = None
+        self.map: Step | None = None
+        #: The open mapping, while there is one.
+        self.mapping: Any = None
+        self._queue, self._scratch = queue, None
+        self._pending: cl.Event | None = None
+        if not nbytes:
+            self.point_at(0)
+            return
+
+        # The host cannot even read a HOST_NO_ACCESS buffer. So its one transfer is a device
+        # copy into pinned memory, which is then mapped.
+        hidden = not routes.host_may_touch(layout.storage, direction)
+        if hidden or not layout.dense:
+            self._scratch = staging.scratch(
+                (direction, name), layout, host=hidden, svm=self.route == "svm"
+            )
+            ends = (self._scratch._layout, layout) if inward else (layout, self._scratch._layout)
+            self._copier = StridedCopy(info, f"The {direction} {name!r}", *ends)
+            self.copy = self._pack if inward else self._unpack
+            self.copied_bytes += nbytes
+            layout = self._scratch._layout
+        self._offset = layout.offset
+
+        if self.route == "staged" and not hidden:
+            self._pinned = staging.pinned((direction, name), nbytes)
+            self.point_at(address_of(self._pinned))
+            self.transfer = self._download if inward else self._upload
+            self.copied_bytes += nbytes
+            return
+        self.driver_copied_bytes = nbytes * routes.map_copies(info, layout.storage)
+        if layout.storage.fine_grained:
+            self.point_at(layout.storage.origin + layout.offset)
+        else:
+            self._flags = memory.READ if inward else memory.OVERWRITE
+            self.map = self._map
+
+    def _dense_memory(self, operands: list[Any]) -> Any:
+        return (operands[self.index] if self._scratch is None else self._scratch).base_data
+
+    def _pack(self, operands: list[Any], wait: memory.Wait) -> cl.Event:
+        source = operands[self.index].base_data
+        return self._copier(self._queue, self._dense_memory(operands), source, wait)
+
+    def _unpack(self, operands: list[Any], wait: memory.Wait) -> cl.Event:
+        target = operands[self.index].base_data
+        return self._copier(self._queue, target, self._dense_memory(operands), wait)
+
+    # A transfer's event is kept because dropping it would wait for the transfer.
+
+    def _download(self, operands: list[Any], wait: memory.Wait) -> cl.Event:
+        source = self._dense_memory(operands)
+        self._pending = memory.read(self._queue, self._pinned, source, self._offset, wait)
+        return self._pending
+
+    def _upload(self, operands: list[Any], wait: memory.Wait) -> cl.Event:
+        target = self._dense_memory(operands)
+        self._pending = memory.write(self._queue, target, self._offset, self._pinned, wait)
+        return self._pending
+
+    def _map(self, operands: list[Any], wait: memory.Wait) -> cl.Event:
+        view, event, self.mapping = memory.map_range(
+            self._queue, self._dense_memory(operands), self._flags, self._offset, self.layout.nbytes, wait
+        )
+        self.point_at(_addressof(_first_byte(view)))
+        return event
+
+    def unmap(self, wait: memory.Wait) -> cl.Event:
+        event: cl.Event = self.mapping.release(self._queue, wait)
+        self.mapping = None
+        return event

@@ -1,0 +1,105 @@
+"""``Session``: an ONNX model that takes and gives OpenCL memory."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from typing import Any, TypeAlias
+
+import pyopencl as cl
+from numpy.typing import NDArray
+
+from clbridge.bridge import loading
+from clbridge.bridge.engine import HostEngine
+from clbridge.bridge.operands import Operands
+from clbridge.bridge.plan import Setting
+from clbridge.bridge.providers import ProviderChoice
+from clbridge.bridge.routes import RouteChoice, Transfer
+from clbridge.bridge.shapes import OutputShapes
+from clbridge.bridge.signature import TensorInfo
+from clbridge.errors import BridgeError, choice
+from clbridge.opencl import queues
+from clbridge.opencl.tensor import Tensor
+from clbridge.opencl.wrapping import Source
+
+Inputs: TypeAlias = Source | NDArray[Any] | Mapping[str, Source | NDArray[Any]]
+Outputs: TypeAlias = Source | Mapping[str, Source]
+
+
+class Session:
+    """An ONNX model that runs on the memory of ``queue``'s context.
+
+    ``model`` is a path, bytes or a ``ModelProto``. A named ``provider`` runs or raises; it never
+    becomes the CPU. ``route`` forces one way for memory to reach the host. ``dims`` fixes free
+    dimensions by name. ``options`` is an ``onnxruntime.SessionOptions``, to which the session
+    adds its own settings. Several threads may run one session at once.
+
+    >>> session = cb.Session(queue, "model.onnx", dims={"batch": 1})
+    >>> scores = session.run(buffer)["scores"]
+    """
+
+    def __init__(
+        self,
+        queue: cl.CommandQueue,
+        model: loading.ModelSource,
+        *,
+        provider: ProviderChoice = "auto",
+        route: RouteChoice = "auto",
+        options: Any = None,
+        dims: Mapping[str, int] | None = None,
+    ) -> None:
+        info = queues.info_of(queue)
+        route = choice("route", route, ("auto", "mapped", "staged", "svm"))
+        if route == "svm" and not info.svm:
+            raise BridgeError(
+                f"{info.device.name.strip()} has no shared virtual memory. Use route='auto'."
+            )
+        self._model = loading.load(model, provider, options, dims, share_cores=info.cpu)
+        setting = Setting(queue, self._model, OutputShapes(self._model), route)
+        operands = Operands(setting)
+        self._gather = operands.gather
+        self._engine = HostEngine(setting, operands.check)
+
+    @property
+    def inputs(self) -> tuple[TensorInfo, ...]:
+        """The name, shape and dtype of each input. Weights that are listed as inputs are not."""
+        return tuple(self._model.signature.inputs.values())
+
+    @property
+    def outputs(self) -> tuple[TensorInfo, ...]:
+        """The name, shape and dtype of each output."""
+        return tuple(self._model.signature.outputs.values())
+
+    @property
+    def provider(self) -> str:
+        """The provider that really runs, such as ``"cpu"`` or ``"directml"``."""
+        return self._model.provider.name
+
+    @property
+    def transfers(self) -> tuple[Transfer, ...]:
+        """How each input, then each output, travelled in the last run to finish."""
+        return self._engine.transfers
+
+    def run(
+        self, inputs: Inputs, *, out: Outputs | None = None, wait_for: queues.WaitFor = None
+    ) -> dict[str, Tensor]:
+        """Run the model, and return all its outputs by name.
+
+        The call waits for ``wait_for``, its operands' events and the queue's earlier work, and
+        blocks until the model is done. Uploads may still be in flight: the results carry their
+        events. An output that is named in ``out`` is written there; any other gets new memory,
+        which the caller owns. If the run fails, the contents of ``out`` are undefined.
+
+        >>> session.run({"image": x}, out={"scores": buffer})
+        """
+        try:
+            key, operands, wait = self._gather(inputs, out, wait_for)
+            return self._engine.run(key, operands, wait)
+        except cl.Error as error:
+            raise queues.driver_error("running the model", error) from error
+
+    def __repr__(self) -> str:
+        signature = self._model.signature
+        return (
+            f"<clbridge.Session on {self.provider}: "
+            f"{signature.listing('input')} -> {signature.listing('output')}>"
+        )

@@ -1,0 +1,90 @@
+"""Foreseeing the shapes of outputs, so that memory can be bound for them before a run.
+
+A model's declared shapes are only a first guess. Exporters leave dimensions unnamed, and reuse a
+name for different lengths; and some shapes depend on the data. So what runs really produce
+overrules the declaration, and an output that proves unforeseeable is left to ONNX Runtime.
+"""
+
+from __future__ import annotations
+
+import threading
+from collections.abc import Mapping
+
+from clbridge.bridge.loading import Model
+from clbridge.bridge.signature import Dims, admits, fixed
+from clbridge.opencl.layout import Shape
+
+_MAX_REMEMBERED = 1024
+
+
+class OutputShapes:
+    def __init__(self, model: Model) -> None:
+        self._model = model
+        self._outputs = model.signature.outputs
+        self._lock = threading.Lock()
+        self._seen: dict[tuple[str, frozenset[tuple[str, Shape]]], Shape] = {}
+        self._misdeclared: set[str] = set()
+        self._data_dependent: set[str] = set()
+        #: Changes whenever something is learnt, which outdates the plans made before.
+        self.epoch = 0
+
+    def declared(self, name: str, inputs: Mapping[str, Shape]) -> Dims | None:
+        """The declared shape, with each name that the inputs settle replaced by its length."""
+        if name in inputs:
+            return inputs[name]
+        dims = self._outputs[name].shape
+        if dims is None or name in self._misdeclared:
+            return None
+        lengths: dict[object, set[int]] = {key: {n} for key, n in self._model.dims.items()}
+        for input_name, shape in inputs.items():
+            symbols = self._model.signature.lookup("input", input_name).shape or ()
+            for symbol, length in zip(symbols, shape, strict=False):
+                if isinstance(symbol, str):
+                    lengths.setdefault(symbol, set()).add(length)
+        return tuple(min(lengths[d]) if len(lengths.get(d, ())) == 1 else d for d in dims)
+
+    def expected(self, name: str, inputs: Mapping[str, Shape]) -> Shape | None:
+        if name in self._data_dependent:
+            return None
+        seen = self._seen.get((name, frozenset(inputs.items())))
+        return fixed(self.declared(name, inputs)) if seen is None else seen
+
+    def guess(self, name: str, inputs: Mapping[str, Shape]) -> Shape | None:
+        """The expected shape, if ONNX Runtime is sure to object should it be wrong."""
+        shape, dims = self.expected(name, inputs), self._outputs[name].shape
+        if shape is None or self._model.provider.on_host:
+            return shape
+        # A download from a device is checked for its size alone, which fixes one free length.
+        if dims is not None and sum(not isinstance(d, int) for d in dims) <= 1:
+            return shape
+        confirmed = (name, frozenset(inputs.items())) in self._seen
+        return shape if confirmed and shape == self.declared(name, inputs) else None
+
+    def bindable(self, name: str, shape: Shape) -> bool:
+        """ONNX Runtime refuses to bind a shape that contradicts the model, even the true one."""
+        return admits(self._outputs[name].shape, shape)
+
+    def check(self, name: str, inputs: Mapping[str, Shape], shape: Shape) -> None:
+        """Raise if the shape of ``out[name]`` cannot be right."""
+        dims = self.declared(name, inputs)
+        if dims is not None and not admits(dims, shape):
+            raise ValueError(
+                f"The output {name!r} has shape {dims} for these inputs, but out has {shape}. "
+                "Pass that shape. If the model's declaration is wrong, one run without out= "
+                "corrects it."
+            )
+
+    def learn(self, name: str, inputs: Mapping[str, Shape], shape: Shape) -> None:
+        key = name, frozenset(inputs.items())
+        with self._lock:
+            if name in self._data_dependent and name in self._misdeclared:
+                return
+            if not admits(self.declared(name, inputs), shape):
+                self._misdeclared.add(name)
+            elif name in self._data_dependent or self._seen.get(key) == shape:
+                return
+            if len(self._seen) >= _MAX_REMEMBERED:
+                self._seen.clear()
+            if self._seen.setdefault(key, shape) != shape:
+                self._data_dependent.add(name)
+            self.epoch += 1

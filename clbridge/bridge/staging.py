@@ -1,0 +1,52 @@
+"""Pinned and scratch memory that is reused from run to run."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Hashable
+from typing import Any
+
+import numpy as np
+import pyopencl as cl
+
+from clbridge.opencl import memory
+from clbridge.opencl.layout import Layout
+from clbridge.opencl.queues import info_of
+from clbridge.opencl.tensor import Tensor, assemble, empty
+from clbridge.opencl.wrapping import wrap
+
+
+class Staging:
+    """The memory of one run at a time: a block for each use, which only ever grows.
+
+    The next run may reuse a block at once, because it first waits for the queue.
+    """
+
+    def __init__(self, queue: cl.CommandQueue, on_replace: Callable[[], None]) -> None:
+        self._queue, self._info, self._on_replace = queue, info_of(queue), on_replace
+        self._blocks: dict[Hashable, Any] = {}
+
+    def pinned(self, use: Hashable, nbytes: int) -> memory.Bytes:
+        block: memory.Bytes = self._block(use, nbytes, lambda n: memory.pinned(self._info, n))
+        return block[:nbytes]
+
+    def scratch(self, use: Hashable, like: Layout, *, host: bool, svm: bool) -> Tensor:
+        """A dense tensor with the shape and dtype of ``like``."""
+
+        def make(nbytes: int) -> Tensor:
+            if svm:
+                return empty(self._queue, (nbytes,), np.dtype(np.uint8), svm=True)
+            buffer = memory.allocate(self._info, nbytes, host=host)
+            return assemble(self._queue, buffer, (nbytes,), np.dtype(np.uint8))
+
+        block = self._block((use, host, svm), like.nbytes, make)
+        return wrap(self._queue, block, like.shape, like.dtype)
+
+    def _block(self, key: Hashable, nbytes: int, make: Callable[[int], Any]) -> Any:
+        size = self._blocks[key].nbytes if key in self._blocks else 0
+        if size < nbytes:
+            if size:
+                del self._blocks[key]
+                self._on_replace()
+            # Pinning is slow, so a block that has to grow leaves room to grow again.
+            self._blocks[key] = make(max(nbytes, min(size * 3 // 2, self._info.max_allocation)))
+        return self._blocks[key]

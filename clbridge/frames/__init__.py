@@ -1,0 +1,1 @@
+"""Plain data about frames, in NumPy alone, shared by pre- and post-processing."""

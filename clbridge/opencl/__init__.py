@@ -1,0 +1,1 @@
+"""Tensors, programs and drivers: what the three stages stand on."""

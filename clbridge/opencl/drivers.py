@@ -1,0 +1,185 @@
+"""Finding an OpenCL driver, including Intel's CPU runtime from PyPI."""
+
+from __future__ import annotations
+
+import ctypes
+import functools
+import importlib.metadata
+import os
+import platform
+import sys
+import threading
+from pathlib import Path
+
+import pyopencl as cl
+
+from clbridge.errors import BridgeError
+
+_EMBEDDED_LIBRARY = "intelocl64.dll" if sys.platform == "win32" else "libintelocl.so"
+_GetPlatforms = ctypes.CFUNCTYPE(ctypes.c_int32, ctypes.c_uint32, ctypes.c_void_p, ctypes.c_void_p)
+
+_lock = threading.RLock()
+# On Intel's runtime a queue does not keep its context alive, so both are held.
+_defaults: dict[cl.Device, tuple[cl.Context, cl.CommandQueue]] = {}
+
+
+def is_cpu(device: cl.Device) -> bool:
+    """Whether the device is a CPU and nothing else. Oclgrind claims every type at once."""
+    return bool(device.type & cl.device_type.CPU) and not is_gpu(device)
+
+
+def is_gpu(device: cl.Device) -> bool:
+    return bool(device.type & cl.device_type.GPU)
+
+
+def shares_host_memory(device: cl.Device) -> bool:
+    """Whether the device works in the host's own memory."""
+    try:
+        return is_cpu(device) or bool(device.host_unified_memory)
+    except cl.Error:  # The query is deprecated since OpenCL 2.0.
+        return False
+
+
+def svm_capabilities(device: cl.Device) -> int:
+    try:
+        return int(device.svm_capabilities)
+    except (cl.Error, AttributeError):  # An OpenCL 1.2 driver or pyopencl build.
+        return 0
+
+
+def system_platforms() -> list[cl.Platform]:
+    try:
+        return list(cl.get_platforms())
+    except cl.Error:  # The loader reports "no platforms" as an error.
+        return []
+
+
+def embedded_library() -> Path | None:
+    """Where pip put Intel's CPU runtime. The package's own .icd file holds a dead path."""
+    try:
+        files = importlib.metadata.files("intel-opencl-rt") or []
+    except importlib.metadata.PackageNotFoundError:
+        return None
+    return next((Path(f.locate()).resolve() for f in files if f.name == _EMBEDDED_LIBRARY), None)
+
+
+@functools.cache
+def _load_embedded() -> cl.Platform | str | None:
+    """The embedded platform, or why it did not load, or None if it is not installed."""
+    path = embedded_library()
+    if path is None:
+        return None
+    # Asking the driver directly works after the loader has made its list, and needs neither an
+    # environment variable nor the Windows registry.
+    handle = ctypes.c_void_p()
+    try:
+        find = ctypes.CDLL(str(path)).clGetExtensionFunctionAddress
+    except (OSError, AttributeError) as error:
+        return f"{path} did not load: {error}"
+    find.restype = ctypes.c_void_p
+    address = find(b"clIcdGetPlatformIDsKHR")
+    status = _GetPlatforms(address)(1, ctypes.byref(handle), None) if address else None
+    if status != 0 or not handle.value:
+        return f"{path} offers no platform (status {status})"
+    return cl.Platform.from_int_ptr(handle.value)
+
+
+def platforms() -> list[cl.Platform]:
+    """The system's platforms in the loader's order, then the embedded one."""
+    with _lock:
+        found = system_platforms()
+        # Two copies of Intel's runtime in a process would share libraries of different versions.
+        if not any(map(_is_intel_cpu_runtime, found)):
+            embedded = _load_embedded()
+            if isinstance(embedded, cl.Platform):
+                found.append(embedded)
+        return found
+
+
+def devices_of(source: cl.Platform) -> list[cl.Device]:
+    try:
+        return [device for device in source.get_devices() if device.available]
+    except cl.Error:  # A driver whose hardware is absent.
+        return []
+
+
+def all_devices() -> list[cl.Device]:
+    return [device for source in platforms() for device in devices_of(source)]
+
+
+def _is_intel_cpu_runtime(source: cl.Platform) -> bool:
+    return source.name == "Intel(R) OpenCL" and any(map(is_cpu, devices_of(source)))
+
+
+def _best_device() -> cl.Device:
+    # With a GPU at hand the embedded runtime, which is large, is never loaded.
+    gpus = [d for source in system_platforms() for d in devices_of(source) if is_gpu(d)]
+    if gpus:
+        # Microsoft's layer over Direct3D lists every GPU again, and a software one too.
+        return min(gpus, key=lambda d: (d.platform.name == "OpenCLOn12", shares_host_memory(d)))
+    others = all_devices()
+    if not others:
+        raise BridgeError(no_driver_message())
+    return min(others, key=lambda d: (not is_cpu(d), not _is_intel_cpu_runtime(d.platform)))
+
+
+def no_driver_message() -> str:
+    failure = _load_embedded()
+    if isinstance(failure, str):
+        cure = f"{failure}. Reinstall it: pip install --force-reinstall intel-opencl-rt"
+        cure += " intel-cmplr-lib-rt" if sys.platform == "linux" else ""
+    elif platform.machine().lower() in ("x86_64", "amd64") and sys.platform != "darwin":
+        cure = "Install your GPU's driver, or one for the CPU with clbridge's 'driver' extra: "
+        cure += 'pip install ".[driver]"'
+    elif sys.platform == "linux":
+        cure = "Install your GPU's driver, or PoCL for the CPU: sudo apt install pocl-opencl-icd"
+        cure += " (Fedora: sudo dnf install pocl)"
+    else:
+        cure = "Install your GPU's driver, or PoCL for the CPU: conda install -c conda-forge pocl"
+    return f"No OpenCL device was found. {cure}"
+
+
+def _requested_device(request: str) -> cl.Device:
+    """Resolve pyopencl's ``platform:device`` syntax, each an index or a part of a name."""
+
+    def matches(wanted: str, index: int, name: str) -> bool:
+        return int(wanted) == index if wanted.isdecimal() else wanted.lower() in name.lower()
+
+    wanted_platform, _, wanted_device = request.partition(":")
+    wanted_device = wanted_device.split(",")[0]
+    listing = []
+    for p, source in enumerate(platforms()):
+        for d, device in enumerate(devices_of(source)):
+            if matches(wanted_platform, p, source.name) and matches(wanted_device, d, device.name):
+                return device
+            listing.append(f"{p}:{d} ({source.name}, {device.name.strip()})")
+    if not listing:
+        raise BridgeError(no_driver_message())
+    raise BridgeError(
+        f"PYOPENCL_CTX={request!r} matches no OpenCL device. Unset it, or choose from: "
+        + "; ".join(listing)
+    )
+
+
+def default_queue() -> cl.CommandQueue:
+    """Return an in-order queue, for programs that have none of their own.
+
+    The device is the one that ``PYOPENCL_CTX`` names; otherwise a discrete GPU, an integrated
+    one, Intel's CPU runtime or any other, in that order. Every call that arrives at the same
+    device returns the same queue, which lives as long as the process. It never prompts.
+
+    >>> queue = cb.default_queue()
+    """
+    with _lock:
+        request = os.environ.get("PYOPENCL_CTX", "").strip()
+        device = _requested_device(request) if request else _best_device()
+        if device not in _defaults:
+            try:
+                context = cl.Context([device])
+                _defaults[device] = context, cl.CommandQueue(context)
+            except cl.Error as error:
+                raise BridgeError(
+                    f"{device.name.strip()} did not open: {error}. "
+                    "Choose another device with PYOPENCL_CTX=platform:device."
+                ) from error
+        return _defaults[device][1]

@@ -1,0 +1,235 @@
+"""Where a tensor's bytes lie: allocations, strides, bounds and overlap.
+
+These records hold no reference to the memory that they describe, so caching them keeps nothing
+alive. They are interned, which lets a hot path compare and hash them by identity.
+"""
+
+from __future__ import annotations
+
+import functools
+import math
+from dataclasses import dataclass
+from types import SimpleNamespace
+from typing import Any, TypeAlias
+
+import numpy as np
+import pyopencl as cl
+from numpy.typing import NDArray
+
+Shape: TypeAlias = tuple[int, ...]
+DType: TypeAlias = np.dtype[Any]
+Memory: TypeAlias = cl.MemoryObjectHolder | cl.SVMPointer
+
+_F = cl.mem_flags
+# Plain integers: arithmetic on pyopencl's enumerations is slow.
+KERNEL_UNREADABLE = int(_F.WRITE_ONLY)
+KERNEL_UNWRITABLE = int(_F.READ_ONLY)
+HOST_UNREADABLE = int(_F.HOST_NO_ACCESS | _F.HOST_WRITE_ONLY)
+HOST_UNWRITABLE = int(_F.HOST_NO_ACCESS | _F.HOST_READ_ONLY)
+HOST_POINTER = int(_F.USE_HOST_PTR)
+HOST_ALLOCATED = int(_F.ALLOC_HOST_PTR)
+IMMUTABLE = int(_F.READ_ONLY | _F.HOST_READ_ONLY)
+
+#: The address space of everything that has a host address: SVM, host pointers and NumPy arrays.
+HOST_SPACE = 0
+
+
+@dataclass(frozen=True, eq=False, slots=True)
+class Storage:
+    """One allocation."""
+
+    context: int  # The cl_context handle, or 0 where it cannot be queried.
+    size: int
+    flags: int
+    space: int  # HOST_SPACE, or the handle of the outermost buffer.
+    origin: int  # The position of the first byte in that space.
+    svm: bool
+    fine_grained: bool
+    #: Whether the memory is freed or reissued as soon as Python drops it. OpenCL defers the
+    #: release of an ordinary buffer until its commands are done.
+    borrowed: bool
+
+
+_storage = functools.lru_cache(maxsize=1024)(Storage)
+NO_STORAGE = Storage(0, 0, 0, HOST_SPACE, 0, False, False, False)
+
+
+def address_of(array: NDArray[Any]) -> int:
+    return array.ctypes.data
+
+
+def bytes_at(address: int, size: int, owner: object = None) -> NDArray[np.uint8]:
+    """A view of raw host memory, which keeps nothing but ``owner`` alive."""
+    return array_at(address, (size,), None, "|u1", owner)
+
+
+def array_at(
+    address: int, shape: Shape, strides: Shape | None, typestr: str, owner: object = None
+) -> NDArray[Any]:
+    interface = {"data": (address, False), "shape": shape, "strides": strides, "typestr": typestr}
+    return np.asarray(SimpleNamespace(__array_interface__={"version": 3, **interface}, owner=owner))
+
+
+def describe(memory: Memory | None, *, fine_grained: bool = False) -> Storage:
+    """The facts about an allocation."""
+    if type(memory) is cl.Buffer:
+        # Asking the driver takes longer than a small model does. A buffer cannot be weakly
+        # referenced, so the answer rides on the object.
+        notes = memory.__dict__
+        if "_clbridge" not in notes:
+            notes["_clbridge"] = _query(memory)
+        storage: Storage = notes["_clbridge"]
+        return storage
+    if memory is None:
+        return NO_STORAGE
+    if isinstance(memory, cl.SVMPointer):
+        size = memory.size or 0
+        return _storage(0, size, 0, HOST_SPACE, memory.svm_ptr, True, fine_grained, True)
+    return _query(memory)
+
+
+def describe_new(buffer: cl.Buffer, context: int, size: int, flags: int) -> None:
+    """Spare ``describe`` its queries for a plain buffer that has just been made."""
+    storage = _storage(context, size, flags, buffer.int_ptr, 0, False, False, False)
+    buffer.__dict__["_clbridge"] = storage
+
+
+def _query(memory: cl.MemoryObjectHolder) -> Storage:
+    buffer: Any = memory
+    flags, root, origin = int(buffer.flags), buffer.associated_memobject, 0
+    if root is None:
+        root = buffer
+    else:
+        origin = buffer.offset
+        flags |= int(root.flags) & (HOST_POINTER | HOST_ALLOCATED)
+    space, borrowed = root.int_ptr, not isinstance(buffer, cl.Buffer)
+    if flags & HOST_POINTER:
+        origin += address_of(root.get_host_array((1,), np.uint8))
+        space, borrowed = HOST_SPACE, True
+    context = buffer.context.int_ptr
+    return _storage(context, buffer.size, flags, space, origin, False, False, borrowed)
+
+
+@functools.lru_cache(maxsize=1024)
+def dense_strides(shape: Shape, itemsize: int) -> Shape:
+    strides = []
+    for length in reversed(shape):
+        strides.append(itemsize)
+        itemsize *= max(length, 1)
+    return tuple(reversed(strides))
+
+
+def extent(offset: int, shape: Shape, strides: Shape, itemsize: int) -> tuple[int, int]:
+    """The first byte that a tensor touches, and the one after its last."""
+    if 0 in shape:
+        return 0, 0
+    reach = [(length - 1) * stride for length, stride in zip(shape, strides, strict=True)]
+    return offset + sum(r for r in reach if r < 0), offset + sum(r for r in reach if r > 0) + itemsize
+
+
+@dataclass(frozen=True, eq=False, slots=True)
+class Layout:
+    """A tensor's place in its allocation. Offsets and strides are in bytes."""
+
+    storage: Storage
+    offset: int
+    shape: Shape
+    strides: Shape
+    dtype: DType
+    nbytes: int
+    start: int
+    stop: int
+    #: Whether every element lies at a multiple of its size.
+    aligned: bool
+    #: Whether it is aligned and in C order with no gaps, as ONNX Runtime needs it.
+    dense: bool
+
+
+@functools.lru_cache(maxsize=1024)
+def layout_of(storage: Storage, offset: int, shape: Shape, strides: Shape, dtype: DType) -> Layout:
+    offset, shape, strides = int(offset), tuple(map(int, shape)), tuple(map(int, strides))
+    size = dtype.itemsize
+    nbytes = math.prod(shape) * size
+    steps = [
+        (stride, packed)
+        for length, stride, packed in zip(shape, strides, dense_strides(shape, size), strict=True)
+        if length > 1
+    ]
+    aligned = math.gcd(storage.origin + offset, *(stride for stride, _ in steps)) % size == 0
+    dense = nbytes == 0 or (aligned and all(stride == packed for stride, packed in steps))
+    start, stop = extent(offset, shape, strides, size)
+    return Layout(storage, offset, shape, strides, dtype, nbytes, start, stop, aligned, dense)
+
+
+def host_layout(array: NDArray[Any]) -> Layout:
+    start, stop = extent(0, array.shape, array.strides, array.itemsize)
+    origin = address_of(array) + start
+    storage = _storage(0, stop - start, 0, HOST_SPACE, origin, False, False, True)
+    return layout_of(storage, -start, array.shape, array.strides, array.dtype)
+
+
+def check_fits(label: str, layout: Layout, context: int) -> None:
+    """Raise unless the tensor belongs to ``context`` and lies inside its allocation."""
+    storage = layout.storage
+    if storage.context and storage.context != context:
+        raise ValueError(
+            f"{label} belongs to another OpenCL context than the queue. "
+            "Allocate it in queue.context, or use a queue of the buffer's context."
+        )
+    if layout.start < 0 or layout.stop > storage.size:
+        problem = "starts before its buffer" if layout.start < 0 else "is too big for its buffer"
+        raise ValueError(
+            f"{label} {problem}: {layout.dtype}{list(layout.shape)} at offset {layout.offset} with "
+            f"strides {layout.strides} needs bytes {layout.start} to {layout.stop}, but the buffer "
+            f"has only {storage.size} bytes. Correct the shape, dtype, offset or strides (in "
+            "bytes), or pass a larger buffer."
+        )
+
+
+def check_kernel_access(label: str, layout: Layout, *, write: bool) -> None:
+    if layout.storage.flags & (KERNEL_UNWRITABLE if write else KERNEL_UNREADABLE):
+        flag, verb = ("READ_ONLY", "write") if write else ("WRITE_ONLY", "read")
+        raise ValueError(
+            f"{label} is in a {flag} buffer, which a kernel may not {verb}. "
+            "Create the buffer with mem_flags.READ_WRITE."
+        )
+
+
+def overlaps(a: Layout, b: Layout) -> bool:
+    """Whether two tensors share a byte. Interleaved views of one buffer do not."""
+    if a.storage.space != b.storage.space or not (a.nbytes and b.nbytes):
+        return False
+    shift = b.storage.origin - a.storage.origin
+    if a.stop <= b.start + shift or b.stop + shift <= a.start:
+        return False
+    # NumPy solves this exactly from addresses alone, so imaginary ones will do.
+    first, second = (
+        array_at(4096 + t.storage.origin + t.offset, t.shape, t.strides, f"|V{t.dtype.itemsize}")
+        for t in (a, b)
+    )
+    return bool(np.may_share_memory(first, second, max_work=100_000))  # type: ignore[arg-type]
+
+
+def overlaps_itself(layout: Layout) -> bool:
+    """Whether two elements may share a byte: true unless each axis steps over all finer ones."""
+    reach = layout.dtype.itemsize
+    for stride, length in sorted(zip(map(abs, layout.strides), layout.shape, strict=True)):
+        if length > 1 and stride < reach:
+            return layout.nbytes > 0
+        reach += stride * (length - 1)
+    return False
+
+
+def check_disjoint(outputs: dict[str, Layout], inputs: dict[str, Layout]) -> None:
+    """Raise if an output shares memory with itself, an input or another output."""
+    others = dict(inputs)
+    for label, layout in outputs.items():
+        if overlaps_itself(layout):
+            raise ValueError(
+                f"{label} overlaps itself (shape {layout.shape}, strides {layout.strides}). "
+                "Give every element its own bytes."
+            )
+        for other_label, other in others.items():
+            if overlaps(layout, other):
+                raise ValueError(f"{label} overlaps {other_label}. Give it memory of its own.")
+        others[label] = layout

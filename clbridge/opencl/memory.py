@@ -1,0 +1,127 @@
+"""Allocating, mapping and transferring ranges of bytes, for buffers and SVM alike."""
+
+from __future__ import annotations
+
+import contextlib
+import threading
+from collections.abc import Iterator
+from typing import Any, TypeAlias
+
+import numpy as np
+import pyopencl as cl
+from numpy.typing import NDArray
+
+from clbridge.errors import BridgeError
+from clbridge.opencl.layout import HOST_ALLOCATED, Memory, bytes_at, describe_new
+from clbridge.opencl.queues import QueueInfo, info_of
+
+Bytes: TypeAlias = NDArray[np.uint8]
+Wait: TypeAlias = list[cl.Event] | None
+
+READ = int(cl.map_flags.READ)
+WRITE = int(cl.map_flags.WRITE)
+OVERWRITE = int(cl.map_flags.WRITE_INVALIDATE_REGION)
+
+_READ_WRITE = int(cl.mem_flags.READ_WRITE)
+_BYTE = np.dtype(np.uint8)
+
+
+def check_size(info: QueueInfo, nbytes: int) -> None:
+    if nbytes > info.max_allocation:
+        raise BridgeError(
+            f"{nbytes:,} bytes are needed in one buffer, but {info.device.name.strip()} allows "
+            f"{info.max_allocation:,}. Use a smaller size or batch."
+        )
+
+
+def buffer_flags(info: QueueInfo, *, host: bool = False) -> int:
+    # AMD's and Arm's integrated GPUs map without a copy only what was allocated for the host.
+    return _READ_WRITE | (HOST_ALLOCATED if host or (info.unified and not info.cpu) else 0)
+
+
+def allocate(info: QueueInfo, nbytes: int, *, host: bool = False) -> cl.Buffer:
+    check_size(info, nbytes)
+    flags = buffer_flags(info, host=host)
+    buffer = cl.Buffer(info.context, flags, nbytes)
+    describe_new(buffer, info.context_handle, nbytes, flags)
+    return buffer
+
+
+def offers_fine_grained_svm(info: QueueInfo) -> bool:
+    return bool(info.svm and info.svm & cl.device_svm_capabilities.FINE_GRAIN_BUFFER)
+
+
+def allocate_svm(info: QueueInfo, nbytes: int) -> cl.SVMAllocation:
+    """Shared virtual memory, fine-grained where the device has that."""
+    check_size(info, nbytes)
+    flags = int(cl.svm_mem_flags.READ_WRITE)
+    if offers_fine_grained_svm(info):
+        flags |= cl.svm_mem_flags.SVM_FINE_GRAIN_BUFFER
+    return cl.SVMAllocation(info.context, nbytes, 0, flags)
+
+
+def _svm_range(memory: cl.SVMPointer, offset: int, size: int) -> cl.SVM[Any]:
+    return cl.SVM(bytes_at(memory.svm_ptr + offset, size))
+
+
+def map_range(
+    queue: cl.CommandQueue, memory: Memory, flags: int, offset: int, size: int, wait: Wait
+) -> tuple[Bytes, cl.Event, Any]:
+    """Enqueue a map. Returns the view, its event, and a handle with ``release(queue, wait)``."""
+    if isinstance(memory, cl.SVMPointer):
+        mapping = _svm_range(memory, offset, size).map(queue, flags, False, wait)
+        return mapping.array, mapping.event, mapping
+    enqueue: Any = cl.enqueue_map_buffer  # Its stub leaves out the event.
+    view, event = enqueue(queue, memory, flags, offset, size, _BYTE, "C", None, wait, False)
+    return view, event, view.base
+
+
+def read(queue: cl.CommandQueue, host: Bytes, memory: Memory, offset: int, wait: Wait) -> cl.Event:
+    """Enqueue a transfer to the host. Dropping its event waits for it."""
+    if isinstance(memory, cl.SVMPointer):
+        source = _svm_range(memory, offset, host.size)
+        return cl.enqueue_copy(queue, host, source, wait_for=wait, is_blocking=False)
+    return cl.enqueue_copy(queue, host, memory, src_offset=offset, wait_for=wait, is_blocking=False)
+
+
+def write(queue: cl.CommandQueue, memory: Memory, offset: int, host: Bytes, wait: Wait) -> cl.Event:
+    """Enqueue a transfer from the host. Dropping its event waits for it."""
+    if isinstance(memory, cl.SVMPointer):
+        target = _svm_range(memory, offset, host.size)
+        return cl.enqueue_copy(queue, target, host, wait_for=wait, is_blocking=False)
+    return cl.enqueue_copy(queue, memory, host, dst_offset=offset, wait_for=wait, is_blocking=False)
+
+
+def pinned(info: QueueInfo, nbytes: int) -> Bytes:
+    """Page-locked host memory, which a GPU reaches by DMA with no copy inside the driver.
+
+    OpenCL offers it only as a host-allocated buffer that stays mapped, which it does until the
+    array is dropped. The map has a queue of its own so that it waits for nobody's work.
+    """
+    queue = cl.CommandQueue(info.context, info.device)
+    buffer = allocate(info, nbytes, host=True)
+    view, event, _ = map_range(queue, buffer, READ | WRITE, 0, nbytes, None)
+    event.wait()
+    return view
+
+
+class _Scratch:
+    def __init__(self) -> None:
+        self.lock = threading.RLock()
+        self.buffer: cl.Buffer | None = None
+        self.size = 0
+
+
+@contextlib.contextmanager
+def scratch(queue: cl.CommandQueue, purpose: str, nbytes: int) -> Iterator[cl.Buffer]:
+    """Lend a reused buffer to the commands that are enqueued inside the block.
+
+    The first of them must wait for the queue, so that it follows the previous borrower's.
+    """
+    info = info_of(queue)
+    slot: _Scratch = info.cache.get(purpose) or info.cache.setdefault(purpose, _Scratch())
+    with slot.lock:
+        if slot.buffer is None or slot.size < nbytes:
+            slot.buffer = allocate(info, max(nbytes, 1))
+            slot.size = nbytes
+        yield slot.buffer

@@ -1,0 +1,88 @@
+"""Building the kernels in ``clbridge._kernels``, once for each device and set of macros."""
+
+from __future__ import annotations
+
+import functools
+import importlib.resources
+import threading
+import warnings
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import pyopencl as cl
+
+from clbridge.errors import BridgeError
+from clbridge.opencl.queues import QueueInfo
+
+MAX_PROGRAMS = 128
+
+_build_lock = threading.RLock()
+_ARGUMENT_TYPES = {"p": None, "i": "int32", "l": "int64", "f": "float32"}
+
+
+class Kernel:
+    """A kernel that several threads may launch."""
+
+    def __init__(self, program: cl.Program, device: cl.Device, name: str, signature: str) -> None:
+        self._kernel = cl.Kernel(program, name)
+        self._kernel.set_scalar_arg_dtypes([_ARGUMENT_TYPES[code] for code in signature])
+        self._lock = threading.Lock()
+        limit = self._kernel.get_work_group_info(cl.kernel_work_group_info.WORK_GROUP_SIZE, device)
+        #: A power of two that suits a GPU as the size of a work group.
+        self.group: int = 1 << min(256, limit, device.max_work_item_sizes[0]).bit_length() - 1
+
+    def __call__(
+        self,
+        queue: cl.CommandQueue,
+        grid: tuple[int, ...],
+        group: tuple[int, ...] | None,
+        *arguments: Any,
+        wait_for: Sequence[cl.Event] | None,
+    ) -> cl.Event:
+        # Arguments are state of the kernel object, from being set until the launch.
+        with self._lock:
+            return self._kernel(queue, grid, group, *arguments, wait_for=wait_for)
+
+
+class Program:
+    def __init__(self, context: cl.Context, device: cl.Device, program: cl.Program) -> None:
+        self._context, self._device, self._program = context, device, program
+        self._kernels: dict[str, Kernel] = {}
+
+    def kernel(self, name: str, signature: str) -> Kernel:
+        """``signature`` has a letter an argument: p(ointer), i(nt), l(ong) or f(loat)."""
+        if name not in self._kernels:
+            with _build_lock:
+                if name not in self._kernels:
+                    self._kernels[name] = Kernel(self._program, self._device, name, signature)
+        return self._kernels[name]
+
+
+def program(info: QueueInfo, files: tuple[str, ...], macros: Mapping[str, int]) -> Program:
+    """Compile ``files`` as one unit. Macros are integers, so no text can reach the compiler."""
+    options = tuple(f"-D{name}={int(value)}" for name, value in macros.items())
+    return _cached(info.context, info.device, files, options)
+
+
+@functools.lru_cache(maxsize=MAX_PROGRAMS)
+def _cached(
+    context: cl.Context, device: cl.Device, files: tuple[str, ...], options: tuple[str, ...]
+) -> Program:
+    # The files are joined here because an include path breaks on spaces and non-ASCII folders.
+    folder = importlib.resources.files("clbridge._kernels")
+    source = "".join(f'#line 1 "{f}"\n{folder.joinpath(f).read_text("utf-8")}' for f in files)
+    with _build_lock, warnings.catch_warnings():
+        # Intel's compiler logs its progress, which pyopencl reports as a warning.
+        warnings.simplefilter("ignore", cl.CompilerWarning)
+        try:
+            built = cl.Program(context, source).build(list(options), devices=[device])
+        except cl.Error as error:
+            raise BridgeError(
+                f"{files[-1]} did not build on {device.name.strip()} (driver "
+                f"{device.driver_version}). Update the driver, or report this log:\n{error}"
+            ) from error
+    return Program(context, device, built)
+
+
+def round_up(value: int, multiple: int) -> int:
+    return -(-value // multiple) * multiple

@@ -1,0 +1,161 @@
+"""Being a guest on the caller's queue: what to wait for, and what to keep alive meanwhile."""
+
+from __future__ import annotations
+
+import collections
+import threading
+import time
+from collections.abc import Iterable
+from typing import Any, Literal, TypeAlias
+
+import pyopencl as cl
+
+from clbridge.errors import BridgeError, choice
+from clbridge.opencl import drivers
+
+WaitFor: TypeAlias = cl.Event | Iterable[cl.Event] | None
+Kernels: TypeAlias = Literal["auto", "cpu", "gpu"]
+
+_COMPLETE = int(cl.command_execution_status.COMPLETE)
+_OUT_OF_ORDER = int(cl.command_queue_properties.OUT_OF_ORDER_EXEC_MODE_ENABLE)
+_ATTRIBUTE = "_clbridge"
+
+#: ``cl.enqueue_marker`` without its check for OpenCL 1.1, which is a quarter of the call.
+enqueue_marker = getattr(cl._cl, "_enqueue_marker_with_wait_list", cl.enqueue_marker)
+
+_events_lock = threading.RLock()
+_held: collections.deque[tuple[cl.Event, object]] = collections.deque()
+
+
+class QueueInfo:
+    """What never changes about a queue. It holds the context, which Intel's queues do not."""
+
+    def __init__(self, queue: cl.CommandQueue) -> None:
+        try:
+            self.context = queue.context
+        except cl.Error as error:
+            raise BridgeError(
+                f"The queue's context is gone ({error}). Some drivers free a context that only a "
+                "queue refers to: keep the cl.Context in a variable for as long as the queue."
+            ) from error
+        self.context_handle = self.context.int_ptr
+        self.device = device = queue.device
+        self.in_order = not int(queue.properties) & _OUT_OF_ORDER
+        self.cpu = drivers.is_cpu(device)
+        self.unified = drivers.shares_host_memory(device)
+        self.max_allocation = device.max_mem_alloc_size
+        self.svm = drivers.svm_capabilities(device)
+        #: Whether even a coarse-grained allocation is coherent without a map.
+        self.all_svm_is_fine = self.cpu and bool(
+            self.svm and self.svm & cl.device_svm_capabilities.FINE_GRAIN_SYSTEM
+        )
+        #: Per-queue state of the stages, which lives and dies with the queue object.
+        self.cache: dict[object, Any] = {}
+
+    def cpu_shaped(self, kernels: Kernels) -> bool:
+        """Whether to use the kernels that are shaped for a CPU."""
+        kernels = choice("kernels", kernels, ("auto", "cpu", "gpu"))
+        return self.cpu if kernels == "auto" else kernels == "cpu"
+
+
+def info_of(queue: cl.CommandQueue) -> QueueInfo:
+    # Queues cannot be weakly referenced, so the record rides on the queue object itself.
+    info: QueueInfo | None = getattr(queue, _ATTRIBUTE, None)
+    if info is None:
+        if not isinstance(queue, cl.CommandQueue):
+            raise TypeError(
+                f"queue must be a pyopencl.CommandQueue, got {type(queue).__name__}. "
+                "If you have none, use clbridge.default_queue()."
+            )
+        info = vars(queue).setdefault(_ATTRIBUTE, QueueInfo(queue))
+    return info
+
+
+def foreign_events(queue: cl.CommandQueue, wait_for: WaitFor) -> list[cl.Event]:
+    """Check events that may come from another queue, and make sure that they will start."""
+    if wait_for is None:
+        return []
+    events = list(wait_for) if isinstance(wait_for, Iterable) else [wait_for]
+    for event in events:
+        if not isinstance(event, cl.Event):
+            raise TypeError(f"wait_for must hold pyopencl.Event objects, got {type(event).__name__}")
+        if event.context.int_ptr != info_of(queue).context_handle:
+            raise ValueError(
+                "An event to wait for belongs to another OpenCL context than the queue. "
+                "Call its wait() yourself first, and leave it out."
+            )
+        status = event.command_execution_status
+        if status < 0:
+            # Drivers disagree on what waiting for it would do: one hangs, one carries on.
+            raise BridgeError(
+                f"An event to wait for has failed with status {status}, so the data that it "
+                "guards is not valid. Run that work again."
+            )
+        # Without a flush a driver may hold the other queue's commands back for ever.
+        if status == cl.command_execution_status.QUEUED and event.command_queue is not None:
+            event.command_queue.flush()
+    return events
+
+
+def after_queue(queue: cl.CommandQueue, events: list[cl.Event]) -> list[cl.Event]:
+    """A wait list for ``events`` and everything that is on the queue now."""
+    return events if info_of(queue).in_order else [*events, cl.enqueue_marker(queue)]
+
+
+def supersede(events: list[cl.Event], event: cl.Event, earlier: list[cl.Event]) -> None:
+    """Add ``event`` to a tensor's list, and drop the ``earlier`` ones that it waited for.
+
+    ``Array.add_event`` is no use here: it blocks once its list is long.
+    """
+    with _events_lock:
+        kept = [] if events == earlier else [e for e in events if e not in earlier]
+        # A dropped host transfer waits in its destructor: that must happen outside the lock.
+        dropped, events[:] = events[:], [*kept, event]
+    del dropped
+
+
+def hold(event: cl.Event, memory: object) -> None:
+    """Keep borrowed memory alive until ``event`` is over."""
+    release_finished()
+    _held.append((event, memory))
+
+
+def release_finished() -> None:
+    """Let go of the borrowed memory whose commands are over."""
+    for _ in range(len(_held)):
+        try:
+            entry = _held.popleft()
+        except IndexError:  # Another thread got there first.
+            return
+        if entry[0].command_execution_status > _COMPLETE:
+            _held.append(entry)
+
+
+class Lease:
+    """Keeps someone else's memory alive for a tensor, and then for what is left on its queue."""
+
+    def __init__(self, queue: cl.CommandQueue, owner: object) -> None:
+        self._queue, self.owner = queue, owner
+
+    def __del__(self) -> None:
+        try:
+            marker = cl.enqueue_marker(self._queue)
+            self._queue.flush()
+            # An idle queue answers at once. A busy one is not waited for: it could be waiting
+            # for this very thread.
+            release_finished()
+            deadline = time.perf_counter() + (0 if _held else 0.002)
+            while marker.command_execution_status > _COMPLETE:
+                if time.perf_counter() > deadline:
+                    _held.append((marker, self.owner))
+                    return
+                time.sleep(0)
+        except (cl.Error, AttributeError, TypeError):  # The driver or Python is shutting down.
+            pass
+
+
+def driver_error(doing: str, error: cl.Error) -> BridgeError:
+    cure = ""
+    if isinstance(error, cl.MemoryError):
+        cure = " The device is out of memory: free some buffers, or use a smaller batch."
+    return BridgeError(f"OpenCL failed while {doing}: {error}.{cure}")

@@ -1,0 +1,295 @@
+"""``Tensor``: a pyopencl array that can be mapped, and exchanged through DLPack."""
+
+from __future__ import annotations
+
+import contextlib
+import functools
+import math
+from collections.abc import Iterator
+from typing import Any, Literal, Self
+
+import numpy as np
+import pyopencl as cl
+from numpy.typing import NDArray
+from pyopencl.array import Array
+
+from clbridge.errors import choice
+from clbridge.opencl import capsules, memory, queues
+from clbridge.opencl.layout import (
+    HOST_UNREADABLE,
+    HOST_UNWRITABLE,
+    DType,
+    Layout,
+    Memory,
+    Shape,
+    Storage,
+    check_fits,
+    dense_strides,
+    describe,
+    layout_of,
+)
+from clbridge.opencl.strided import StridedCopy
+
+_MAP_FLAGS = {"r": memory.READ, "w": memory.WRITE, "rw": memory.READ | memory.WRITE}
+
+
+class Tensor(Array):
+    """A ``pyopencl.array.Array`` with ``map()`` and the DLPack protocol.
+
+    Make one with ``wrap`` or ``from_dlpack``. It shares its memory with its source and its
+    views, and keeps that memory alive. Unlike an ``Array``, it can be read with ``get()`` or
+    packed with ``copy()`` whatever its strides.
+
+    >>> tensor = cb.wrap(queue, buffer, (480, 640, 3), "uint8")
+    >>> top_left = tensor[:240, :320].get()
+    """
+
+    _lease: queues.Lease | None = None  # For memory that ``base_data`` does not own.
+
+    def __init__(self, cq: Any, *args: Any, _queue: Any = None, **kwargs: Any) -> None:
+        # Array would warn about every view of SVM that is not bound to this very queue.
+        super().__init__(cq, *args, **kwargs)
+        self.queue = self.queue or _queue
+
+    @functools.cached_property
+    def _storage(self) -> Storage:
+        fine = self.queue is not None and queues.info_of(self.queue).all_svm_is_fine
+        return describe(self.base_data, fine_grained=fine)
+
+    @functools.cached_property
+    def _layout(self) -> Layout:
+        return layout_of(self._storage, self.offset, self.shape, self.strides, self.dtype)
+
+    def _new_with_changes(self, data: Any, *args: Any, **kwargs: Any) -> Self:
+        view = super()._new_with_changes(data, *args, **kwargs)
+        if data is not None and data is self.base_data:
+            view._storage, view._lease = self._storage, self._lease
+        return view
+
+    @contextlib.contextmanager
+    def map(self, mode: Literal["r", "w", "rw"] | None = None) -> Iterator[NDArray[Any]]:
+        """Yield a NumPy view of the tensor's memory, which is valid only inside the block.
+
+        Entering blocks until the tensor's events and its queue's earlier work are done, and
+        leaving blocks until the memory is unmapped. No kernel may use the buffer in between.
+        ``mode`` defaults to all that the buffer allows; ``"r"`` spares a discrete GPU the copy
+        back, and gives a read-only view.
+
+        >>> with tensor.map() as view:
+        ...     view[0] = 255
+        """
+        queue, layout = self._checked(None)
+        flags = layout.storage.flags
+        allowed = "r" * (not flags & HOST_UNREADABLE) + "w" * (not flags & HOST_UNWRITABLE)
+        access = allowed if mode is None else choice("mode", mode, _MAP_FLAGS)
+        if not allowed or access not in allowed:
+            raise ValueError(
+                f"The buffer's HOST_* flags forbid mapping it with mode {access or 'rw'!r}. "
+                "Use get() or copy(), or create the buffer without them."
+            )
+        if not layout.nbytes:
+            yield np.empty(self.shape, self.dtype)
+            return
+        try:
+            wait = dependencies(queue, [self])
+            data, mapped, mapping = memory.map_range(
+                queue, data_of(self), _MAP_FLAGS[access], layout.start, layout.stop - layout.start, wait
+            )
+            mapped.wait()
+        except cl.Error as error:
+            raise queues.driver_error("mapping a tensor", error) from error
+        try:
+            view = np.ndarray(self.shape, self.dtype, data, self.offset - layout.start, self.strides)
+            view.flags.writeable = "w" in access
+            yield view
+        finally:
+            try:
+                mapping.release(queue, None).wait()
+            except cl.Error as error:
+                raise queues.driver_error("unmapping a tensor", error) from error
+
+    def copy(self, queue: Any = ...) -> Self:
+        """Return a copy in new memory, without blocking. A strided tensor is packed in C order."""
+        on, layout = self._checked(None if queue is ... else queue)
+        try:
+            result = empty(on, self.shape, self.dtype)
+            if layout.nbytes:
+                copy = StridedCopy(queues.info_of(on), "The tensor", result._layout, layout)
+                wait = dependencies(on, [self])
+                record(on, copy(on, data_of(result), data_of(self), wait), wait, [self, result])
+        except cl.Error as error:
+            raise queues.driver_error("copying a tensor", error) from error
+        return result.with_queue(None) if queue is None else result  # type: ignore[return-value]
+
+    def _get(
+        self, queue: cl.CommandQueue | None = None, ary: Any = None, async_: bool = False
+    ) -> tuple[NDArray[Any], cl.Event]:
+        # Array.get and get_async end up here. Array's own version refuses strides, offsets into
+        # SVM and buffers that the host may not read, and ignores an out-of-order queue's work.
+        queue, layout = self._checked(queue)
+        if ary is None:
+            ary = np.empty(self.shape, self.dtype)
+        elif (ary.size, ary.dtype) != (self.size, self.dtype):
+            raise TypeError(
+                f"ary must be {self.dtype}{list(self.shape)}, got {ary.dtype}{list(ary.shape)}"
+            )
+        elif not ary.flags.c_contiguous:
+            return super()._get(queue, ary, async_)  # type: ignore[no-any-return]
+        readable = layout.dense and not layout.storage.flags & HOST_UNREADABLE
+        source = self if readable else self.copy(queue)
+        try:
+            wait = dependencies(queue, [source])
+            if layout.nbytes:
+                host = ary.reshape(-1).view(np.uint8)
+                event = memory.read(queue, host, data_of(source), source.offset, wait)
+            else:
+                event = cl.enqueue_marker(queue, wait)
+            if async_:
+                record(queue, event, wait, [source])
+            else:
+                event.wait()
+                queues.release_finished()
+        except cl.Error as error:
+            raise queues.driver_error("reading a tensor", error) from error
+        return ary, event
+
+    def finish(self) -> None:
+        """Block until the tensor's events are done."""
+        super().finish()
+        queues.release_finished()
+
+    def _checked(self, queue: cl.CommandQueue | None) -> tuple[cl.CommandQueue, Layout]:
+        queue = queue or self.queue
+        if queue is None:
+            raise ValueError("The tensor has no queue. Give it one with tensor.with_queue(queue).")
+        check_fits("The tensor", self._layout, queues.info_of(queue).context_handle)
+        return queue, self._layout
+
+    def __dlpack_device__(self) -> tuple[int, int]:
+        """``kDLOpenCL``, and the index of the queue's device in its context."""
+        info = queues.info_of(self._checked(None)[0])
+        return capsules.OPENCL, list(info.context.devices).index(info.device)
+
+    def __dlpack__(
+        self,
+        *,
+        stream: int | None = None,
+        max_version: tuple[int, int] | None = None,
+        dl_device: tuple[int, int] | None = None,
+        copy: bool | None = None,
+    ) -> Any:
+        """Export a capsule that shares the memory, and keeps it alive until its deleter runs.
+
+        It holds the ``cl_mem`` handle and a byte offset. The call blocks until the contents are
+        ready, unless ``stream`` is -1. Asking for the CPU gives a copy; ``map()`` avoids it.
+
+        >>> host = numpy.from_dlpack(tensor, device="cpu")
+        """
+        if stream not in (None, -1):
+            raise ValueError(f"stream must be None, or -1 to skip the wait; got {stream!r}")
+        capsules.data_type(self.dtype)
+        device = self.__dlpack_device__()
+        if dl_device is not None and tuple(dl_device) != device:
+            if dl_device[0] != capsules.CPU or copy is False:
+                raise BufferError(
+                    f"A tensor on DLPack device {device} cannot be shared with {tuple(dl_device)}. "
+                    "Ask for a copy on the CPU, or share the view that tensor.map() gives."
+                )
+            return capsules.export_host(self.get(), max_version)
+
+        uneven = any(stride % self.dtype.itemsize for stride in self.strides)
+        if uneven and copy is False:
+            raise BufferError(
+                f"DLPack counts strides in elements, which {self.strides} bytes are not. "
+                "Export tensor.copy()."
+            )
+        tensor = self.copy() if copy or uneven else self
+        queue, layout = tensor._checked(None)
+        try:
+            buffer = tensor.base_data
+            if isinstance(buffer, cl.SVMPointer):
+                buffer = buffer.as_buffer(queues.info_of(queue).context)
+            if stream is None:
+                cl.enqueue_marker(queue, dependencies(queue, [tensor])).wait()
+        except cl.Error as error:
+            raise queues.driver_error("exporting a tensor", error) from error
+        handle = 0 if buffer is None else buffer.int_ptr
+        return capsules.export(
+            (buffer, tensor), handle, device, layout, max_version, copied=tensor is not self
+        )
+
+
+def data_of(tensor: Tensor) -> Memory:
+    assert tensor.base_data is not None, "only an empty tensor has no memory"
+    return tensor.base_data
+
+
+def assemble(
+    queue: cl.CommandQueue,
+    data: Memory | None,
+    shape: Shape,
+    dtype: DType,
+    offset: int = 0,
+    strides: Shape | None = None,
+    events: list[cl.Event] | None = None,
+    storage: Storage | None = None,
+) -> Tensor:
+    """Make a tensor from its parts, whose bounds are not checked."""
+    storage = storage or describe(data, fine_grained=queues.info_of(queue).all_svm_is_fine)
+    strides = dense_strides(shape, dtype.itemsize) if strides is None else strides
+    return with_layout(queue, data, layout_of(storage, offset, shape, strides, dtype), events)
+
+
+def with_layout(
+    queue: cl.CommandQueue, data: Memory | None, layout: Layout, events: list[cl.Event] | None = None
+) -> Tensor:
+    # The private fast path of Array's constructor takes a tenth of the time of its checks.
+    tensor = Tensor.__new__(Tensor)
+    Array.__init__(
+        tensor, None, layout.shape, layout.dtype, "C", None, data, layout.offset, layout.strides,
+        events, _fast=True, _size=layout.nbytes // layout.dtype.itemsize,
+        _context=queues.info_of(queue).context,
+    )  # fmt: skip
+    tensor.queue, tensor._layout, tensor._storage = queue, layout, layout.storage
+    return tensor
+
+
+def empty(queue: cl.CommandQueue, shape: Shape, dtype: DType, *, svm: bool = False) -> Tensor:
+    """A dense tensor in new memory."""
+    info = queues.info_of(queue)
+    nbytes = math.prod(shape) * dtype.itemsize
+    if not nbytes:
+        return assemble(queue, None, shape, dtype)
+    if not svm:
+        return assemble(queue, memory.allocate(info, nbytes), shape, dtype)
+    data = memory.allocate_svm(info, nbytes)
+    storage = describe(data, fine_grained=memory.offers_fine_grained_svm(info))
+    tensor = assemble(queue, data, shape, dtype, storage=storage)
+    tensor._lease = queues.Lease(queue, data)  # clSVMFree does not wait for kernels.
+    return tensor
+
+
+def dependencies(
+    queue: cl.CommandQueue, operands: list[Tensor], wait_for: queues.WaitFor = None
+) -> list[cl.Event]:
+    """The wait list of a call: ``wait_for``, its operands' events, and the queue's work."""
+    events = queues.foreign_events(queue, wait_for)
+    for tensor in operands:
+        if tensor.events:
+            same = tensor.queue is queue
+            events += tensor.events if same else queues.foreign_events(queue, tensor.events)
+    return queues.after_queue(queue, events)
+
+
+def record(
+    queue: cl.CommandQueue, event: cl.Event, waited: list[cl.Event], operands: list[Tensor]
+) -> None:
+    """Start a call's commands, and note the last one on every tensor that they read or write.
+
+    Reads are noted too, so that a later call does not overwrite a tensor that is in use.
+    """
+    queue.flush()
+    for tensor in operands:
+        queues.supersede(tensor.events, event, waited)
+        if tensor._storage.borrowed or tensor._lease:
+            queues.hold(event, (tensor.base_data, tensor._lease and tensor._lease.owner))

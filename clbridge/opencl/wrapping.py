@@ -1,0 +1,214 @@
+"""Turning the caller's memory into tensors, without a copy."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable, Sequence
+from typing import Any, TypeAlias
+
+import numpy as np
+import pyopencl as cl
+from numpy.typing import DTypeLike, NDArray
+from pyopencl.array import Array
+
+from clbridge.errors import integer
+from clbridge.opencl import capsules, queues
+from clbridge.opencl.layout import (
+    IMMUTABLE,
+    DType,
+    Memory,
+    Shape,
+    address_of,
+    bytes_at,
+    check_fits,
+    dense_strides,
+    describe,
+    extent,
+)
+from clbridge.opencl.tensor import Tensor, assemble
+
+Source: TypeAlias = Array | cl.MemoryObjectHolder | cl.SVMPointer
+
+_BYTE = np.dtype(np.uint8)
+
+
+def wrap(
+    queue: cl.CommandQueue,
+    source: Source | NDArray[Any],
+    shape: int | Sequence[int] | None = None,
+    dtype: DTypeLike | None = None,
+    *,
+    offset: int = 0,
+    strides: Sequence[int] | None = None,
+    fine_grained: bool | None = None,
+) -> Tensor:
+    """View OpenCL memory as a ``Tensor``. Nothing is copied, and the call does not block.
+
+    ``source`` is a buffer, a sub-buffer, a pooled buffer, an ``Array`` or an SVM allocation; the
+    tensor keeps it alive. Pass a foreign ``cl_mem`` as ``cl.Buffer.from_int_ptr(handle)``.
+    ``offset`` and ``strides`` are in bytes, and strides may be negative. An ``Array`` lends its
+    events, and its shape and dtype as defaults; the offset counts from its first element. Other
+    memory defaults to all its bytes, as ``uint8``.
+
+    OpenCL cannot be asked whether SVM is fine-grained: ``fine_grained=True`` says that it is,
+    which spares every map.
+
+    >>> tensor = cb.wrap(queue, buffer, (1, 3, 224, 224), "float32")
+    """
+    base = as_tensor(queue, source, "source")
+    offset = integer("offset", offset, 0)
+    dtype = base.dtype if dtype is None else _numeric(dtype)
+    shape = None if shape is None else _lengths(shape)
+    if strides is not None:
+        strides = tuple(integer("a stride", stride) for stride in strides)
+        if shape is None or len(strides) != len(shape):
+            raise ValueError(f"strides {strides} need a shape with as many axes, got {shape}")
+    elif not offset and dtype == base.dtype and shape in (None, base.shape):
+        shape, strides = base.shape, base.strides
+    elif not base.flags.c_contiguous:
+        raise ValueError(
+            f"source has strides {base.strides}, so another shape, dtype or offset is "
+            "ambiguous. Pass strides too, or wrap a packed copy()."
+        )
+    if shape is None:
+        length, spare = divmod(base.nbytes - offset, dtype.itemsize)
+        if spare or length < 0:
+            raise ValueError(
+                f"source has {base.nbytes} bytes, which from offset {offset} are not a whole "
+                f"number of {dtype}. Pass a shape."
+            )
+        shape = (length,)
+
+    if base.base_data is None and 0 not in shape:
+        raise ValueError(f"source is empty, so it cannot hold {dtype}{list(shape)}")
+    storage = base._storage
+    if fine_grained is not None:
+        if not storage.svm:
+            raise ValueError("fine_grained is for SVM, and source is a buffer. Leave it out.")
+        storage = describe(base.base_data, fine_grained=fine_grained)
+    tensor = assemble(
+        queue, base.base_data, shape, dtype, base.offset + offset, strides, base.events, storage
+    )
+    tensor._lease = base._lease
+    check_fits("source", tensor._layout, queues.info_of(queue).context_handle)
+    if tensor.nbytes and (
+        tensor._layout.start < base._layout.start or tensor._layout.stop > base._layout.stop
+    ):
+        raise ValueError(
+            f"{dtype}{list(shape)} at offset {offset} reaches outside source, an array of "
+            f"{base.nbytes} bytes. To reach its whole buffer, wrap source.base_data."
+        )
+    if base.queue is not queue:
+        queues.foreign_events(queue, base.events)
+    return tensor
+
+
+def _lengths(shape: Any) -> Shape:
+    lengths = shape if isinstance(shape, Iterable) else [shape]
+    return tuple(integer("a length in shape", length, 0) for length in lengths)
+
+
+def _numeric(dtype: DTypeLike) -> DType:
+    resolved = np.dtype(dtype)
+    if resolved.kind in "OSUTMm" or resolved.subdtype or not resolved.isnative or not resolved.itemsize:
+        raise TypeError(f"dtype must be numeric and in native byte order, got {resolved}")
+    return resolved
+
+
+def is_memory(source: object) -> bool:
+    """Whether ``source`` is bare memory, with no shape or dtype of its own."""
+    return isinstance(source, Memory) and not (
+        isinstance(source, cl.SVM) and isinstance(source.mem, np.ndarray)
+    )
+
+
+def as_tensor(
+    queue: cl.CommandQueue,
+    source: Any,
+    label: str,
+    shape: Shape | None = None,
+    dtype: DType = _BYTE,
+) -> Tensor:
+    """View an operand as a tensor. Only bare memory takes ``shape`` and ``dtype``.
+
+    The result's bounds are not checked yet.
+    """
+    if isinstance(source, Tensor):
+        return source
+    if type(source) is cl.Buffer:
+        return assemble(queue, source, (describe(source).size,) if shape is None else shape, dtype)
+    if isinstance(source, Array):
+        if source.context != queues.info_of(queue).context:
+            raise ValueError(
+                f"{label} belongs to another OpenCL context than the queue. "
+                "Allocate it in queue.context, or use a queue of the array's context."
+            )
+        if source.queue is not queue:
+            queues.foreign_events(queue, source.events)
+        return assemble(
+            queue, source.base_data, source.shape, source.dtype,
+            source.offset, source.strides, source.events,
+        )  # fmt: skip
+    if is_memory(source):
+        if isinstance(source, cl.Image | cl.Pipe):
+            raise TypeError(
+                f"{label} is a {type(source).__name__}, whose bytes cannot be addressed. "
+                "Copy it to a buffer with cl.enqueue_copy."
+            )
+        return assemble(queue, source, (source.size,) if shape is None else shape, dtype)
+    array = source.mem if isinstance(source, cl.SVM) else source
+    if isinstance(array, np.ndarray):
+        allocation = _svm_behind(array) or (source if array is not source else None)
+        if allocation is not None:
+            offset = address_of(array) - allocation.svm_ptr
+            return assemble(queue, allocation, array.shape, array.dtype, offset, array.strides)
+    cure = ""
+    if isinstance(source, int):
+        cure = " For a cl_mem handle, pass cl.Buffer.from_int_ptr(handle)."
+    elif hasattr(source, "__dlpack__"):
+        cure = " For host memory, use clbridge.from_dlpack(queue, array)."
+    raise TypeError(
+        f"{label} must be a Tensor, a pyopencl Array, a cl.Buffer or SVM, "
+        f"got {type(source).__name__}.{cure}"
+    )
+
+
+def _svm_behind(array: NDArray[Any]) -> Memory | None:
+    """The allocation behind an array from ``cl.svm_empty`` and its kin."""
+    base: Any = array
+    while isinstance(base, np.ndarray):
+        base = base.base
+    return base if isinstance(base, cl.SVMPointer) else None
+
+
+def from_dlpack(queue: cl.CommandQueue, obj: Any) -> Tensor:
+    """View another library's tensor, on the host or in the queue's context, as a ``Tensor``.
+
+    The memory is shared, and kept alive. Host memory becomes a ``USE_HOST_PTR`` buffer: a CPU
+    driver works in it directly, while a GPU's may cache it, so make later changes through
+    ``map()``. The call blocks only if the producer does.
+
+    >>> tensor = cb.from_dlpack(queue, numpy.zeros((480, 640, 3), "uint8"))
+    """
+    info = queues.info_of(queue)
+    if isinstance(obj, Array):  # Direct, so that the events carry over and nothing waits.
+        return wrap(queue, obj)
+    imported = capsules.consume(obj)
+    shape, dtype = imported.shape, imported.dtype
+    if 0 in shape:
+        return assemble(queue, None, shape, dtype)
+    strides = imported.strides or dense_strides(shape, dtype.itemsize)
+    try:
+        if imported.on_host:
+            start, stop = extent(0, shape, strides, dtype.itemsize)
+            host = bytes_at(imported.data + imported.offset + start, stop - start, imported)
+            access = IMMUTABLE if imported.read_only else cl.mem_flags.READ_WRITE
+            buffer = cl.Buffer(info.context, access | cl.mem_flags.USE_HOST_PTR, hostbuf=host)
+            offset = -start
+        else:
+            buffer, offset = cl.Buffer.from_int_ptr(imported.data), imported.offset
+        tensor = assemble(queue, buffer, shape, dtype, offset, strides)
+        check_fits("The DLPack tensor", tensor._layout, info.context_handle)
+    except cl.Error as error:
+        raise queues.driver_error("importing a DLPack tensor", error) from error
+    tensor._lease = queues.Lease(queue, imported)
+    return tensor
