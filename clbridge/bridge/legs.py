@@ -24,7 +24,9 @@ from clbridge.opencl.strided import StridedCopy
 #: Enqueues one command, given the run's operands and a wait list.
 Step: TypeAlias = Callable[[list[Any], memory.Wait], cl.Event]
 
-_addressof, _first_byte = ctypes.addressof, ctypes.c_char.from_buffer
+# Together they find an address in half the time of `ndarray.ctypes`.
+_addressof = ctypes.addressof
+_first_byte: Any = ctypes.c_char.from_buffer
 
 
 class Leg:
@@ -138,7 +140,12 @@ class DeviceLeg(Leg):
 
     def _map(self, operands: list[Any], wait: memory.Wait) -> cl.Event:
         view, event, self.mapping = memory.map_range(
-            self._queue, self._dense_memory(operands), self._flags, self._offset, self.layout.nbytes, wait
+            self._queue,
+            self._dense_memory(operands),
+            self._flags,
+            self._offset,
+            self.layout.nbytes,
+            wait,
         )
         self.point_at(_addressof(_first_byte(view)))
         return event

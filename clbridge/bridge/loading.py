@@ -27,7 +27,9 @@ _STOP_SPINNING = "session.force_spinning_stop"
 
 _options_lock = threading.Lock()
 # ONNX Runtime's options can be neither copied nor undone, so what went into them is remembered.
-_applied: weakref.WeakKeyDictionary[Any, tuple[dict[str, int], object]] = weakref.WeakKeyDictionary()
+_applied: weakref.WeakKeyDictionary[Any, tuple[dict[str, int], object]] = (
+    weakref.WeakKeyDictionary()
+)
 
 
 @dataclass(frozen=True)
@@ -56,7 +58,9 @@ def load(
     if options is None:
         options = ort.SessionOptions()
     elif not isinstance(options, ort.SessionOptions):
-        raise TypeError(f"options must be an onnxruntime.SessionOptions, got {type(options).__name__}")
+        raise TypeError(
+            f"options must be an onnxruntime.SessionOptions, got {type(options).__name__}"
+        )
     described = f"the model {str(model)!r}" if isinstance(model, Path) else "the model"
     try:
         with _options_lock:
@@ -132,7 +136,9 @@ def _path_or_bytes(source: Any) -> Path | bytes:
                 f"The ModelProto could not be serialised ({error}). If it is over 2 GB, save it "
                 "with save_as_external_data=True and pass the path."
             ) from error
-    raise TypeError(f"model must be a path, bytes or an onnx.ModelProto, got {type(source).__name__}")
+    raise TypeError(
+        f"model must be a path, bytes or an onnx.ModelProto, got {type(source).__name__}"
+    )
 
 
 def _checked_dims(dims: Mapping[str, int], symbols: dict[str, list[str]] | None) -> dict[str, int]:

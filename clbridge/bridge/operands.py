@@ -43,9 +43,13 @@ class Operands:
             # The tightest loop there is, spelt out: a microsecond shows beside fine-grained SVM.
             source, target = self._sole_input, self._sole_output
             if source and target:
-                return (_INPUT, source, inputs._layout, _OUT, target, out._layout), [inputs, out], wait
+                return (
+                    (_INPUT, source, inputs._layout, _OUT, target, out._layout),
+                    [inputs, out],
+                    wait,
+                )
         key: list[Any] = []
-        operands = []
+        operands: list[Any] = []
         for role, given in ((_INPUT, inputs),) if out is None else ((_INPUT, inputs), (_OUT, out)):
             for name, value in given.items() if type(given) is dict else self._named(role, given):
                 if type(value) is not Tensor:

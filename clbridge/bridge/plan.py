@@ -65,7 +65,13 @@ class Plan:
     """The legs of a call. With ``probing``, ONNX Runtime allocates every output itself."""
 
     def __init__(
-        self, setting: Setting, binding: Binding, staging: Staging, call: Call, *, probing: bool = False
+        self,
+        setting: Setting,
+        binding: Binding,
+        staging: Staging,
+        call: Call,
+        *,
+        probing: bool = False,
     ) -> None:
         self._setting, self._binding = setting, binding
         self._queue, self._in_order = setting.queue, info_of(setting.queue).in_order
@@ -145,7 +151,9 @@ class Plan:
     def _account(self, leg: Leg, direction: routes.Direction) -> routes.Transfer:
         nbytes = leg.layout.nbytes
         if not isinstance(leg, DeviceLeg):
-            return self._record(leg.name, direction, "host", nbytes, nbytes * (not leg.layout.dense))
+            return self._record(
+                leg.name, direction, "host", nbytes, nbytes * (not leg.layout.dense)
+            )
         found = self._record(leg.name, direction, leg.route, nbytes, leg.copied_bytes)
         return dataclasses.replace(found, driver_copied_bytes=leg.driver_copied_bytes)
 
@@ -230,7 +238,9 @@ class Plan:
         names = [name for name, _ in self._unbound]
         with contextlib.ExitStack() as stack:
             try:
-                values = stack.enter_context(self._binding.results(self._inputs, self._outputs, names))
+                values = stack.enter_context(
+                    self._binding.results(self._inputs, self._outputs, names)
+                )
             except Exception as error:
                 raise self._failure(error) from error
             self._hand_back(operands, done)
@@ -245,7 +255,7 @@ class Plan:
             if operands[index] is not None and operands[index].shape != shape:
                 raise ValueError(
                     f"The output {name!r} came out with shape {shape}, but out has "
-                    f"{operands[index].shape}. Leave it out of out= if its shape depends on the data."
+                    f"{operands[index].shape}. Leave it out if its shape depends on the data."
                 )
         for name, index, shape, value in values:
             dtype = setting.model.signature.outputs[name].dtype

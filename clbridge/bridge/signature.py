@@ -9,8 +9,8 @@ from typing import Any, TypeAlias
 
 import numpy as np
 
-from clbridge.errors import BridgeError, require
-from clbridge.opencl.layout import DType, Layout, Shape
+from clbridge.errors import BridgeError
+from clbridge.opencl.layout import DType, Layout, Shape, extended_type
 
 Dims: TypeAlias = tuple[int | str | None, ...]
 
@@ -88,7 +88,9 @@ class Signature:
     def lookup(self, kind: str, name: str) -> TensorInfo:
         known = self.accepted if kind == "input" else self.outputs
         if name not in known:
-            raise ValueError(f"The model has no {kind} {name!r}. Its {kind}s are {self.listing(kind)}.")
+            raise ValueError(
+                f"The model has no {kind} {name!r}. Its {kind}s are {self.listing(kind)}."
+            )
         return known[name]
 
     def listing(self, kind: str) -> str:
@@ -135,6 +137,5 @@ def _dtype(kind: str, argument: Any) -> DType:
         )
     name = _TYPES[element][1]
     if name.startswith(("bfloat", "float8")):
-        module = require("ml_dtypes", f"The {name} {kind} {argument.name!r}", "ml-dtypes")
-        return np.dtype(getattr(module, name))
+        return extended_type(name, f"The {name} {kind} {argument.name!r}")
     return np.dtype(name)

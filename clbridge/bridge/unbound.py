@@ -53,7 +53,9 @@ class Forwarded:
         elif layout.nbytes:
             self._copy = StridedCopy(info_of(queue), self._label, layout, source.layout)
         nbytes = layout.nbytes
-        self.transfer = routes.Transfer(self.name, "staged", nbytes, copies * nbytes, 0, 0, "output")
+        self.transfer = routes.Transfer(
+            self.name, "staged", nbytes, copies * nbytes, 0, 0, "output"
+        )
 
     def deliver(self, operands: list[Any]) -> None:
         source, target = operands[self._source], operands[self._index]

@@ -14,8 +14,15 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from clbridge.errors import require
-from clbridge.opencl.layout import IMMUTABLE, DType, Layout, Shape, array_at, host_layout
+from clbridge.opencl.layout import (
+    IMMUTABLE,
+    DType,
+    Layout,
+    Shape,
+    array_at,
+    extended_type,
+    host_layout,
+)
 
 CPU, OPENCL = 1, 4
 _HOST_DEVICES = (CPU, 3, 11)  # With CUDA's and ROCm's pinned memory.
@@ -31,7 +38,10 @@ _EXTENDED = {
     "float8_e5m2fnuz": (13, 8),
     "float8_e8m0fnu": (14, 8),
 }
-_NATIVE = {(_KINDS[t.kind], t.itemsize * 8): t for t in map(np.dtype, "?bBhHiIqQefdFD")}
+_NATIVE: dict[tuple[int, int], DType] = {
+    (_KINDS[t.kind], t.itemsize * 8): t
+    for t in map(np.dtype, ["?", "i1", "u1", "i2", "u2", "i4", "u4", "i8", "u8", *"efdFD"])
+}
 
 
 class _Tensor(ctypes.Structure):
@@ -123,7 +133,9 @@ def export(
     if read_only and not versioned:
         raise BufferError("Only DLPack 1.0 can mark a tensor read-only. Export tensor.copy().")
     size = layout.dtype.itemsize
-    stand_in = array_at(4096, layout.shape, layout.strides, f"u{size}" if size < 16 else "c16", owner)
+    stand_in = array_at(
+        4096, layout.shape, layout.strides, f"u{size}" if size < 16 else "c16", owner
+    )
     capsule = stand_in.__dlpack__(max_version=(1, 0) if versioned else None)
     managed, _ = _open(capsule)
     tensor = managed.tensor
@@ -173,7 +185,9 @@ def consume(source: Any) -> Imported:
             except TypeError:  # A producer from before DLPack 1.0.
                 capsule = source.__dlpack__()
         except BufferError as error:
-            raise ValueError(f"{type(source).__name__} refused to export itself: {error}") from error
+            raise ValueError(
+                f"{type(source).__name__} refused to export itself: {error}"
+            ) from error
     managed, used = _open(capsule)
     if isinstance(managed, _Versioned) and managed.major != 1:
         raise ValueError(f"The capsule is DLPack {managed.major}.x, and clbridge reads only 1.x")
@@ -192,10 +206,10 @@ def _numpy_type(tensor: _Tensor) -> DType:
     pair = tensor.code, tensor.bits
     if tensor.lanes == 1:
         if pair in _NATIVE:
-            return np.dtype(_NATIVE[pair].name)
+            return _NATIVE[pair]
         for name, extended in _EXTENDED.items():
             if extended == pair:
-                return np.dtype(getattr(require("ml_dtypes", f"A {name} tensor", "ml-dtypes"), name))
+                return extended_type(name, f"A {name} tensor")
     raise TypeError(
         f"DLPack type code {tensor.code} with {tensor.bits} bits and {tensor.lanes} lanes has no "
         "NumPy dtype. Convert the tensor first."

@@ -89,7 +89,8 @@ def platforms() -> list[cl.Platform]:
     with _lock:
         found = system_platforms()
         # Two copies of Intel's runtime in a process would share libraries of different versions.
-        if not any(map(_is_intel_cpu_runtime, found)):
+        # And Oclgrind takes the loader's place, so it would mistake the handle for one of its own.
+        if not any(_is_intel_cpu_runtime(p) or p.name == "Oclgrind" for p in found):
             embedded = _load_embedded()
             if isinstance(embedded, cl.Platform):
                 found.append(embedded)

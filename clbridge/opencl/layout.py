@@ -16,6 +16,8 @@ import numpy as np
 import pyopencl as cl
 from numpy.typing import NDArray
 
+from clbridge.errors import require
+
 Shape: TypeAlias = tuple[int, ...]
 DType: TypeAlias = np.dtype[Any]
 Memory: TypeAlias = cl.MemoryObjectHolder | cl.SVMPointer
@@ -52,6 +54,12 @@ class Storage:
 
 _storage = functools.lru_cache(maxsize=1024)(Storage)
 NO_STORAGE = Storage(0, 0, 0, HOST_SPACE, 0, False, False, False)
+
+
+def extended_type(name: str, purpose: str) -> DType:
+    """A type that NumPy lacks, such as bfloat16."""
+    dtype: DType = np.dtype(getattr(require("ml_dtypes", purpose, "ml-dtypes"), name))
+    return dtype
 
 
 def address_of(array: NDArray[Any]) -> int:
@@ -96,18 +104,29 @@ def describe_new(buffer: cl.Buffer, context: int, size: int, flags: int) -> None
 
 def _query(memory: cl.MemoryObjectHolder) -> Storage:
     buffer: Any = memory
-    flags, root, origin = int(buffer.flags), buffer.associated_memobject, 0
-    if root is None:
-        root = buffer
-    else:
-        origin = buffer.offset
-        flags |= int(root.flags) & (HOST_POINTER | HOST_ALLOCATED)
-    space, borrowed = root.int_ptr, not isinstance(buffer, cl.Buffer)
+    flags, borrowed = int(buffer.flags), not isinstance(buffer, cl.Buffer)
+    # Intel's runtime names an invalid parent for a buffer over SVM, so this case comes first.
     if flags & HOST_POINTER:
-        origin += address_of(root.get_host_array((1,), np.uint8))
-        space, borrowed = HOST_SPACE, True
+        space, origin, borrowed = (
+            HOST_SPACE,
+            address_of(buffer.get_host_array((1,), np.uint8)),
+            True,
+        )
+    elif (parent := _parent(buffer)) is not None:
+        outer = _query(parent)
+        space, origin, borrowed = outer.space, outer.origin + buffer.offset, outer.borrowed
+        flags |= outer.flags & (HOST_POINTER | HOST_ALLOCATED)
+    else:
+        space, origin = buffer.int_ptr, 0
     context = buffer.context.int_ptr
     return _storage(context, buffer.size, flags, space, origin, False, False, borrowed)
+
+
+def _parent(buffer: Any) -> Any:
+    try:
+        return buffer.associated_memobject
+    except cl.Error:  # Intel's runtime, once the parent has been released.
+        return None
 
 
 @functools.lru_cache(maxsize=1024)
@@ -124,7 +143,9 @@ def extent(offset: int, shape: Shape, strides: Shape, itemsize: int) -> tuple[in
     if 0 in shape:
         return 0, 0
     reach = [(length - 1) * stride for length, stride in zip(shape, strides, strict=True)]
-    return offset + sum(r for r in reach if r < 0), offset + sum(r for r in reach if r > 0) + itemsize
+    return offset + sum(r for r in reach if r < 0), offset + sum(
+        r for r in reach if r > 0
+    ) + itemsize
 
 
 @dataclass(frozen=True, eq=False, slots=True)

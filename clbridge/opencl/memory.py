@@ -76,19 +76,17 @@ def map_range(
     return view, event, view.base
 
 
-def read(queue: cl.CommandQueue, host: Bytes, memory: Memory, offset: int, wait: Wait) -> cl.Event:
+def read(queue: cl.CommandQueue, host: Bytes, memory: Any, offset: int, wait: Wait) -> cl.Event:
     """Enqueue a transfer to the host. Dropping its event waits for it."""
     if isinstance(memory, cl.SVMPointer):
-        source = _svm_range(memory, offset, host.size)
-        return cl.enqueue_copy(queue, host, source, wait_for=wait, is_blocking=False)
+        memory, offset = _svm_range(memory, offset, host.size), 0
     return cl.enqueue_copy(queue, host, memory, src_offset=offset, wait_for=wait, is_blocking=False)
 
 
-def write(queue: cl.CommandQueue, memory: Memory, offset: int, host: Bytes, wait: Wait) -> cl.Event:
+def write(queue: cl.CommandQueue, memory: Any, offset: int, host: Bytes, wait: Wait) -> cl.Event:
     """Enqueue a transfer from the host. Dropping its event waits for it."""
     if isinstance(memory, cl.SVMPointer):
-        target = _svm_range(memory, offset, host.size)
-        return cl.enqueue_copy(queue, target, host, wait_for=wait, is_blocking=False)
+        memory, offset = _svm_range(memory, offset, host.size), 0
     return cl.enqueue_copy(queue, memory, host, dst_offset=offset, wait_for=wait, is_blocking=False)
 
 

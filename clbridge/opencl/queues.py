@@ -44,6 +44,10 @@ class QueueInfo:
         self.cpu = drivers.is_cpu(device)
         self.unified = drivers.shares_host_memory(device)
         self.max_allocation = device.max_mem_alloc_size
+        self.compute_units = device.max_compute_units
+        largest = min(device.max_work_group_size, device.max_work_item_sizes[0], 128)
+        #: A work-group size, a power of two, that any of the kernels can be launched with.
+        self.group = 1 << largest.bit_length() - 1
         self.svm = drivers.svm_capabilities(device)
         #: Whether even a coarse-grained allocation is coherent without a map.
         self.all_svm_is_fine = self.cpu and bool(
@@ -78,8 +82,10 @@ def foreign_events(queue: cl.CommandQueue, wait_for: WaitFor) -> list[cl.Event]:
     events = list(wait_for) if isinstance(wait_for, Iterable) else [wait_for]
     for event in events:
         if not isinstance(event, cl.Event):
-            raise TypeError(f"wait_for must hold pyopencl.Event objects, got {type(event).__name__}")
-        if event.context.int_ptr != info_of(queue).context_handle:
+            raise TypeError(
+                f"wait_for must hold pyopencl.Event objects, got {type(event).__name__}"
+            )
+        if event.get_info(cl.event_info.CONTEXT) != info_of(queue).context:
             raise ValueError(
                 "An event to wait for belongs to another OpenCL context than the queue. "
                 "Call its wait() yourself first, and leave it out."

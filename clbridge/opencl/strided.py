@@ -39,7 +39,9 @@ class StridedCopy:
         self._nbytes = run
         self._kernel: programs.Kernel | None = None
         # Oclgrind and some drivers take a copy within one buffer for an overlap.
-        if not (axes or target.storage.svm or source.storage.svm or target.storage is source.storage):
+        if not (
+            axes or target.storage.svm or source.storage.svm or target.storage is source.storage
+        ):
             return
         check_kernel_access(label, source, write=False)
         check_kernel_access(label, target, write=True)
@@ -59,9 +61,15 @@ class StridedCopy:
         across = min(self._kernel.group, 1 << (width - 1).bit_length())
         down = min(self._kernel.group // across, 1 << (height - 1).bit_length())
         self._group = across, down, 1
-        self._grid = programs.round_up(width, across), programs.round_up(height, down), math.prod(rest)
+        self._grid = (
+            programs.round_up(width, across),
+            programs.round_up(height, down),
+            math.prod(rest),
+        )
 
-    def __call__(self, queue: cl.CommandQueue, target: Memory, source: Memory, wait: Wait) -> cl.Event:
+    def __call__(
+        self, queue: cl.CommandQueue, target: Memory, source: Memory, wait: Wait
+    ) -> cl.Event:
         to, of = self._offsets
         if self._kernel is None:
             copy: Any = cl.enqueue_copy

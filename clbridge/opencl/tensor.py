@@ -93,13 +93,20 @@ class Tensor(Array):
         try:
             wait = dependencies(queue, [self])
             data, mapped, mapping = memory.map_range(
-                queue, data_of(self), _MAP_FLAGS[access], layout.start, layout.stop - layout.start, wait
+                queue,
+                data_of(self),
+                _MAP_FLAGS[access],
+                layout.start,
+                layout.stop - layout.start,
+                wait,
             )
             mapped.wait()
         except cl.Error as error:
             raise queues.driver_error("mapping a tensor", error) from error
         try:
-            view = np.ndarray(self.shape, self.dtype, data, self.offset - layout.start, self.strides)
+            view = np.ndarray(
+                self.shape, self.dtype, data, self.offset - layout.start, self.strides
+            )
             view.flags.writeable = "w" in access
             yield view
         finally:
@@ -241,7 +248,10 @@ def assemble(
 
 
 def with_layout(
-    queue: cl.CommandQueue, data: Memory | None, layout: Layout, events: list[cl.Event] | None = None
+    queue: cl.CommandQueue,
+    data: Memory | None,
+    layout: Layout,
+    events: list[cl.Event] | None = None,
 ) -> Tensor:
     # The private fast path of Array's constructor takes a tenth of the time of its checks.
     tensor = Tensor.__new__(Tensor)

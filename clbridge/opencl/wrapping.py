@@ -109,7 +109,12 @@ def _lengths(shape: Any) -> Shape:
 
 def _numeric(dtype: DTypeLike) -> DType:
     resolved = np.dtype(dtype)
-    if resolved.kind in "OSUTMm" or resolved.subdtype or not resolved.isnative or not resolved.itemsize:
+    if (
+        resolved.kind in "OSUTMm"
+        or resolved.subdtype
+        or not resolved.isnative
+        or not resolved.itemsize
+    ):
         raise TypeError(f"dtype must be numeric and in native byte order, got {resolved}")
     return resolved
 
@@ -172,7 +177,7 @@ def as_tensor(
     )
 
 
-def _svm_behind(array: NDArray[Any]) -> Memory | None:
+def _svm_behind(array: NDArray[Any]) -> cl.SVMPointer | None:
     """The allocation behind an array from ``cl.svm_empty`` and its kin."""
     base: Any = array
     while isinstance(base, np.ndarray):
@@ -197,6 +202,7 @@ def from_dlpack(queue: cl.CommandQueue, obj: Any) -> Tensor:
     if 0 in shape:
         return assemble(queue, None, shape, dtype)
     strides = imported.strides or dense_strides(shape, dtype.itemsize)
+    buffer: Any
     try:
         if imported.on_host:
             start, stop = extent(0, shape, strides, dtype.itemsize)

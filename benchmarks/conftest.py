@@ -1,0 +1,64 @@
+"""Benchmarks. Each one times clbridge and its peers in turns, and reports the ratios."""
+
+import os
+
+os.environ["ORT_DISABLE_TELEMETRY"] = "1"
+
+import collections
+import statistics
+
+import pyopencl as cl
+import pytest
+
+from clbridge.cli import report, timing
+from tests.support import machine
+
+_TABLES = collections.defaultdict(list)
+
+
+def pytest_addoption(parser):
+    parser.addoption("--seconds", type=float, default=2.0, help="how long to time each comparison")
+
+
+@pytest.fixture(scope="session", params=machine.DEVICES, ids=machine.label)
+def queue(request):
+    context = cl.Context([request.param])
+    yield cl.CommandQueue(context)
+
+
+@pytest.fixture(scope="session")
+def data():
+    return machine.data_folder()
+
+
+@pytest.fixture
+def in_turns(request, benchmark):
+    """Gives each rival's times. pytest-benchmark also times ``ours``, and saves the medians."""
+
+    def in_turns(rivals, ours):
+        samples = timing.in_turns(rivals, request.config.getoption("--seconds"))
+        benchmark.extra_info.update({name: statistics.median(s) for name, s in samples.items()})
+        benchmark.pedantic(rivals[ours], rounds=10, warmup_rounds=1)
+        return samples
+
+    return in_turns
+
+
+@pytest.fixture
+def compare(in_turns):
+    """Gives each rival's median."""
+    return lambda *arguments: {n: statistics.median(s) for n, s in in_turns(*arguments).items()}
+
+
+@pytest.fixture
+def row(queue):
+    """Adds a row to a table in the summary."""
+    return lambda title, cells: _TABLES[title, report.device_name(queue.device)].append(cells)
+
+
+def pytest_terminal_summary(terminalreporter):
+    for (title, device), rows in _TABLES.items():
+        columns = list(dict.fromkeys(column for cells in rows for column in cells))
+        terminalreporter.write_line(f"\n{title}\n{device}", bold=True)
+        body = [[cells.get(column, "") for column in columns] for cells in rows]
+        terminalreporter.write_line(report.table([columns, *body]))

@@ -1,0 +1,45 @@
+"""The ``clbridge`` command. Each subcommand is a module with ``configure`` and ``main``."""
+
+from __future__ import annotations
+
+import argparse
+import io
+import os
+import sys
+from collections.abc import Sequence
+
+import pyopencl as cl
+
+import clbridge
+from clbridge.cli import bench, demo
+
+_COMMANDS = {"demo": demo, "bench": bench}
+
+
+def main(arguments: Sequence[str] | None = None) -> int:
+    parser = argparse.ArgumentParser(
+        prog="clbridge",
+        description="Run an ONNX model in the middle of an OpenCL pipeline.",
+        epilog="Set PYOPENCL_CTX=platform:device to choose the OpenCL device.",
+    )
+    parser.add_argument("--version", action="version", version=f"clbridge {clbridge.__version__}")
+    commands = parser.add_subparsers(dest="command", metavar="COMMAND", required=True)
+    for name, module in _COMMANDS.items():
+        module.configure(commands.add_parser(name, help=module.__doc__, description=module.__doc__))
+    options = parser.parse_args(arguments)
+
+    # A redirected stream on Windows has a legacy encoding, which cannot hold every file name.
+    if isinstance(sys.stdout, io.TextIOWrapper):
+        sys.stdout.reconfigure(errors="backslashreplace")
+    try:
+        status: int = _COMMANDS[options.command].main(options)
+        sys.stdout.flush()
+    except BrokenPipeError:
+        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+        return 1
+    except (clbridge.BridgeError, cl.Error, ValueError, TypeError, OSError) as error:
+        print(f"clbridge {options.command}: {error}", file=sys.stderr)
+        return 1
+    except KeyboardInterrupt:
+        return 130
+    return status

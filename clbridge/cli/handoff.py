@@ -1,0 +1,125 @@
+"""The ways of getting a buffer through a Relu, each as fast as it can be written."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+import pyopencl as cl
+
+import clbridge as cb
+from clbridge.bridge.runtime import onnxruntime
+from clbridge.cli.probes import unary_model
+from clbridge.opencl import memory
+from clbridge.opencl.queues import info_of
+from clbridge.opencl.tensor import empty
+
+ALONE, BY_COPY, BY_HAND = "runtime alone", "read-run-write", "mapped by hand"
+SIZES = (1024, 65_536, 1_000_000, 4_915_200, 25_000_000, 100_000_000)
+
+_FLOAT = np.dtype(np.float32)
+
+
+class Handoff:
+    """The rivals for one size. Each call returns once its result is in the output's memory."""
+
+    def __init__(self, queue: cl.CommandQueue, nbytes: int) -> None:
+        self._queue, self._shape = queue, (nbytes // _FLOAT.itemsize,)
+        self._model = unary_model("Relu", self._shape)
+        self._data = np.random.default_rng(0).standard_normal(self._shape, np.float32)
+        self._plain = onnxruntime().InferenceSession(
+            self._model, _one_thread(), ["CPUExecutionProvider"]
+        )
+        self._x, self._y = self._tensors(svm=False)
+        self.rivals: dict[str, Callable[[], object]] = {}
+        self.sessions: dict[str, cb.Session] = {}
+        self._results: dict[str, cb.Tensor | np.ndarray] = {}
+
+        self._add_plain_ways()
+        self._add_route("mapped", self._x.base_data, self._y.base_data, self._y)
+        self._add_route("staged", self._x.base_data, self._y.base_data, self._y)
+        if info_of(queue).svm:
+            x, y = self._tensors(svm=True)
+            self._add_route("svm", x, y, y)
+
+    def _tensors(self, *, svm: bool) -> tuple[cb.Tensor, cb.Tensor]:
+        x, y = (empty(self._queue, self._shape, _FLOAT, svm=svm) for _ in range(2))
+        with x.map("w") as view:
+            view[...] = self._data
+        return x, y
+
+    def _add_plain_ways(self) -> None:
+        queue, shape, plain = self._queue, self._shape, self._plain
+        source: Any = self._x.base_data
+        target: Any = self._y.base_data
+        host_x, host_y = _aligned(shape), _aligned(shape)
+        host_x[...] = self._data
+        ready, fresh = plain.io_binding(), plain.io_binding()
+
+        def bind(binding: Any, x: np.ndarray, y: np.ndarray) -> None:
+            binding.bind_input("x", "cpu", 0, np.float32, shape, x.ctypes.data)
+            binding.bind_output("y", "cpu", 0, np.float32, shape, y.ctypes.data)
+
+        def by_copy() -> None:
+            cl.enqueue_copy(queue, host_x, source)
+            plain.run_with_iobinding(ready)
+            cl.enqueue_copy(queue, target, host_y)
+
+        def by_hand() -> None:
+            enqueue_map: Any = cl.enqueue_map_buffer
+            x, _ = enqueue_map(queue, source, memory.READ, 0, shape, _FLOAT, is_blocking=False)
+            y, _ = enqueue_map(queue, target, memory.OVERWRITE, 0, shape, _FLOAT)
+            bind(fresh, x, y)
+            plain.run_with_iobinding(fresh)
+            x.base.release(queue)
+            y.base.release(queue).wait()
+
+        bind(ready, host_x, host_y)
+        self.rivals |= {
+            ALONE: lambda: plain.run_with_iobinding(ready),
+            BY_COPY: by_copy,
+            BY_HAND: by_hand,
+        }
+        self._results |= {ALONE: host_y, BY_COPY: self._y, BY_HAND: self._y}
+
+    def _add_route(self, route: Any, x: Any, y: Any, result: cb.Tensor) -> None:
+        session = cb.Session(
+            self._queue, self._model, provider="cpu", route=route, options=_one_thread()
+        )
+        if route == "staged":  # The only route that returns with a transfer in flight.
+            self.rivals[route] = lambda: session.run(x, out=y)["y"].finish()
+        else:
+            self.rivals[route] = lambda: session.run(x, out=y)
+        self.sessions[route], self._results[route] = session, result
+
+    def check(self) -> None:
+        """Raise unless every rival, on its own, turns a spoilt output into the right one."""
+        expected = np.maximum(self._data, 0)
+        for name, call in self.rivals.items():
+            result = self._results[name]
+            if isinstance(result, cb.Tensor):
+                with result.map("w") as view:
+                    view.fill(-1)
+            else:
+                result.fill(-1)
+            call()
+            if not np.array_equal(
+                result.get() if isinstance(result, cb.Tensor) else result, expected
+            ):
+                raise cb.BridgeError(
+                    f"{name!r} gave a wrong result, so its time would mean nothing"
+                )
+
+
+def _one_thread() -> Any:
+    options = onnxruntime().SessionOptions()
+    options.intra_op_num_threads = 1
+    return options
+
+
+def _aligned(shape: tuple[int]) -> np.ndarray:
+    """An array on a page boundary, so that the plain ways lose nothing to NumPy's 16 bytes."""
+    block = np.empty(shape[0] + 1024, np.float32)
+    start = -block.ctypes.data % 4096 // 4
+    return block[start : start + shape[0]]

@@ -1,0 +1,136 @@
+"""``FrameFormat``: how a frame lies in memory, and what its numbers mean."""
+
+from __future__ import annotations
+
+import itertools
+from collections.abc import Iterable, Sequence
+from dataclasses import KW_ONLY, dataclass
+from typing import Any, Literal
+
+from clbridge.errors import choice, integer
+from clbridge.frames.pixel_formats import ALIASES, PIXEL_FORMATS, PixelFormat
+from clbridge.frames.records import describe, settle
+
+MAX_SIDE = 32768
+_MAX_BYTES = 1 << 46  # Keeps every address that a kernel forms within 64 bits.
+
+
+@dataclass(frozen=True, repr=False)
+class FrameFormat:
+    """The description of a frame. It owns no memory, and can be hashed and pickled.
+
+    ``pitch`` is the bytes from one row to the next: that of the first plane, from which the
+    others follow, or one for each plane. ``offsets`` is the byte at which each plane starts. By
+    default rows are tight, and each plane follows the one before. YUV needs ``matrix`` and
+    ``range``: they are never guessed.
+
+    >>> fmt = cb.FrameFormat("nv12", 1920, 1080, pitch=2048, matrix="bt709", range="limited")
+    """
+
+    name: str
+    width: int
+    height: int
+    _: KW_ONLY
+    pitch: int | Sequence[int] | None = None
+    offsets: Sequence[int] | None = None
+    matrix: Literal["bt601", "bt709", "bt2020"] | None = None
+    range: Literal["limited", "full"] | None = None
+
+    __repr__ = describe
+
+    def __post_init__(self) -> None:
+        known = isinstance(self.name, str) and self.name.lower() in ALIASES
+        name = choice("The pixel format", self.name, ALIASES if known else PIXEL_FORMATS)
+        settle(
+            self,
+            name=ALIASES[name],
+            width=integer("width", self.width, 1, MAX_SIDE),
+            height=integer("height", self.height, 1, MAX_SIDE),
+        )
+        self._check_colour()
+        if isinstance(self.pitch, Iterable):
+            settle(self, pitch=self._for_each_plane("pitch", self.pitch))
+        elif self.pitch is not None:
+            settle(self, pitch=integer("pitch", self.pitch, 1, _MAX_BYTES))
+        if self.offsets is not None:
+            settle(self, offsets=self._for_each_plane("offsets", self.offsets))
+        self._check_planes()
+
+    def _check_colour(self) -> None:
+        if pixels_of(self).model != "yuv":
+            if self.matrix is not None or self.range is not None:
+                raise ValueError(f"matrix and range are for YUV: leave them out for {self.name}")
+        elif self.matrix is None or self.range is None:
+            raise ValueError(
+                f"{self.name} is YUV, so it needs matrix ('bt601', 'bt709' or 'bt2020') and range "
+                "('limited' or 'full'). Take them from the decoder or camera: HD video is usually "
+                "matrix='bt709', range='limited', and JPEG is matrix='bt601', range='full'."
+            )
+        else:
+            settle(
+                self,
+                matrix=choice("matrix", self.matrix, ("bt601", "bt709", "bt2020")),
+                range=choice("range", self.range, ("limited", "full")),
+            )
+
+    def _for_each_plane(self, what: str, given: Any) -> tuple[int, ...]:
+        values = tuple(given) if isinstance(given, Iterable) else (given,)
+        if len(values) != (count := pixels_of(self).planes):
+            raise ValueError(
+                f"{what} needs one value for each of {self.name}'s {count} planes, got {given}"
+            )
+        return tuple(integer(what, value, 0, _MAX_BYTES) for value in values)
+
+    def _check_planes(self) -> None:
+        size = pixels_of(self).sample_bytes
+        for index, plane in enumerate(planes_of(self)):
+            if plane.pitch < plane.row_bytes:
+                raise ValueError(
+                    f"The pitch of plane {index} is {plane.pitch}, but a row of {self.width} "
+                    f"{self.name} pixels takes {plane.row_bytes} bytes there. pitch counts bytes."
+                )
+            if plane.pitch % size or plane.offset % size:
+                raise ValueError(
+                    f"{self.name} has {size}-byte samples, so pitch and offsets must be multiples "
+                    f"of {size}. Plane {index} has pitch {plane.pitch} and offset {plane.offset}."
+                )
+
+    @property
+    def nbytes(self) -> int:
+        """The size of the smallest buffer that holds the frame. The last row needs no padding."""
+        return max(plane.stop for plane in planes_of(self))
+
+
+@dataclass(frozen=True)
+class Plane:
+    offset: int
+    pitch: int
+    row_bytes: int
+    rows: int
+
+    @property
+    def stop(self) -> int:
+        return self.offset + (self.rows - 1) * self.pitch + self.row_bytes
+
+
+def pixels_of(fmt: FrameFormat) -> PixelFormat:
+    return PIXEL_FORMATS[fmt.name]
+
+
+def planes_of(fmt: FrameFormat, *, separate: bool = False) -> tuple[Plane, ...]:
+    """The planes with all defaults filled in. ``separate`` planes have a buffer each."""
+    pixels = pixels_of(fmt)
+    sizes = [pixels.plane_size(p, fmt.width, fmt.height) for p in range(pixels.planes)]
+    if isinstance(fmt.pitch, Sequence):
+        pitches = list(fmt.pitch)
+    elif fmt.pitch is None or fmt.pitch == sizes[0][0]:
+        pitches = [row_bytes for row_bytes, _ in sizes]
+    else:
+        # As decoders lay them out: a plane's pitch is in proportion to its rows' length.
+        units = [pixels.plane_size(p, 2, 2)[0] for p in range(pixels.planes)]
+        pitches = [-(-fmt.pitch * unit // units[0]) for unit in units]
+    offsets = fmt.offsets
+    if offsets is None:
+        lengths = (0 if separate else p * rows for p, (_, rows) in zip(pitches, sizes, strict=True))
+        offsets = [0, *itertools.accumulate(lengths)]
+    return tuple(Plane(offsets[p], pitches[p], *sizes[p]) for p in range(pixels.planes))

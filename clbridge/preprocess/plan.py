@@ -1,0 +1,68 @@
+"""A spec and a frame format, resolved into plain numbers that any back end can follow.
+
+The steps, in order: samples become RGB by ``to_rgb``, and are clamped to 0..255; that is
+resampled, and clamped again; then each output channel is ``mix @ rgb * gain + bias``. Nothing is
+rounded before the end.
+"""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+
+import numpy as np
+
+from clbridge.frames import colour
+from clbridge.frames.format import FrameFormat
+from clbridge.frames.geometry import ORIENTATIONS, Geometry, visible
+from clbridge.frames.taps import Floats, Taps, taps
+from clbridge.preprocess.spec import PreprocessSpec, normalisation
+
+
+@dataclass(frozen=True)
+class Tone:
+    """The colour transform."""
+
+    to_rgb: Floats
+    mix: Floats
+    gain: Floats
+    bias: Floats
+    #: The final value of the padding, for each output channel.
+    pad: Floats
+
+
+@dataclass(frozen=True)
+class Plan:
+    geometry: Geometry
+    tone: Tone
+    #: Taps along the frame's stored rows and columns, for the visible part of the content.
+    x: Taps
+    y: Taps
+    #: Whether the results of ``x`` run down the tensor, and those of ``y`` across it.
+    transposed: bool
+
+
+def tone_of(spec: PreprocessSpec, fmt: FrameFormat) -> Tone:
+    gain, bias = normalisation(spec)
+    mix = {"rgb": np.eye(3), "bgr": np.eye(3)[::-1], "gray": colour.GRAY[None]}[spec.channels]
+    return Tone(colour.to_rgb(fmt), mix, gain, bias, np.multiply(spec.pad, gain) + bias)
+
+
+def plan(spec: PreprocessSpec, fmt: FrameFormat) -> Plan:
+    geometry = spec.geometry(fmt)
+    transposed, *backwards = ORIENTATIONS[geometry.orientation]
+    sources = geometry.roi[2:]
+    targets = [geometry.content[2 + (axis ^ transposed)] for axis in (0, 1)]
+    enlarging = any(target > source for source, target in zip(sources, targets, strict=True))
+
+    def along(axis: int) -> Taps:
+        first, length = visible(geometry)[axis ^ transposed :: 2]
+        first -= geometry.content[axis ^ transposed]
+        found = taps(
+            sources[axis], targets[axis], range(first, first + length), spec.interpolation,
+            antialias=spec.antialias, enlarging=enlarging,
+        )  # fmt: skip
+        return (found.mirrored(sources[axis]) if backwards[axis] else found).moved(
+            geometry.roi[axis]
+        )
+
+    return Plan(geometry, tone_of(spec, fmt), along(0), along(1), transposed)

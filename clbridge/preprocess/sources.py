@@ -1,0 +1,101 @@
+"""Finding a frame's planes in the caller's memory, and checking that they fit."""
+
+from __future__ import annotations
+
+import dataclasses
+
+import numpy as np
+
+from clbridge.frames.format import FrameFormat, Plane, pixels_of, planes_of
+from clbridge.opencl.layout import Layout, check_fits, dense_strides, layout_of
+
+_BYTE = np.dtype(np.uint8)
+
+
+def locate(fmt: FrameFormat, given: tuple[Layout, ...], context: int, label: str) -> list[Layout]:
+    """Each plane as rows of bytes, top row first. ``given`` is the frame, or each of its planes."""
+    pixels = pixels_of(fmt)
+    separate = len(given) > 1
+    if len(given) not in (1, pixels.planes):
+        raise ValueError(
+            f"{label} has {len(given)} parts, but {fmt.name} has {pixels.planes} plane(s). "
+            "For a batch, pass a list of formats too, one for each frame."
+        )
+    if (
+        separate
+        and fmt.offsets is None
+        and len({t.nbytes for t in given} | {fmt.nbytes}) == 1
+        and fmt.height > 2
+    ):
+        raise ValueError(
+            f"Each part of {label} is the size of a whole frame, so they do not look like planes. "
+            "For a batch, pass a list of formats too. If they are planes, give their offsets."
+        )
+    for layout in given:
+        check_fits(label, layout, context)
+        _check_dtype(fmt, layout, label)
+    planes = []
+    for index, plane in enumerate(planes_of(fmt, separate=separate)):
+        layout = given[index if separate else 0]
+        name = f"plane {index} of {label}" if pixels.planes > 1 else label
+        if separate or pixels.planes == 1:
+            plane = _with_strides(fmt, plane, layout, name)
+        elif not _contiguous(layout):
+            raise ValueError(f"{label} must be contiguous, or be given plane by plane in a tuple")
+        if _contiguous(layout) and plane.stop > layout.nbytes:
+            raise ValueError(
+                f"The frame does not fit its buffer: {name} needs {plane.stop} bytes "
+                f"({plane.rows} rows of {plane.row_bytes}, pitch {plane.pitch}, from byte "
+                f"{plane.offset}), but has only {layout.nbytes}. Check {fmt!r}."
+            )
+        start, pitch = layout.offset + plane.offset, plane.pitch
+        if (layout.storage.origin + start) % pixels.sample_bytes or pitch % pixels.sample_bytes:
+            raise ValueError(f"{name} is not aligned to its {pixels.sample_bytes}-byte samples")
+        shape = plane.rows, plane.row_bytes
+        planes.append(layout_of(layout.storage, start, shape, (pitch, 1), _BYTE))
+    return planes
+
+
+def _contiguous(layout: Layout, first_axis: int = 0) -> bool:
+    shape, strides = layout.shape[first_axis:], layout.strides[first_axis:]
+    tight = dense_strides(shape, layout.dtype.itemsize)
+    return all(n <= 1 or a == b for n, a, b in zip(shape, strides, tight, strict=True))
+
+
+def _check_dtype(fmt: FrameFormat, layout: Layout, label: str) -> None:
+    """Bytes can hold anything. Other types must be a sample, or an integer that is a pixel."""
+    pixels, dtype = pixels_of(fmt), layout.dtype
+    whole = dtype.kind in "iuV" and dtype.itemsize in (1, pixels.components[0].step)
+    if dtype != pixels.sample and not whole:
+        raise TypeError(
+            f"{label} holds {dtype}, but {fmt.name} has {pixels.sample} samples. "
+            "Name the format that the data has, or view it as uint8."
+        )
+
+
+def _with_strides(fmt: FrameFormat, plane: Plane, layout: Layout, name: str) -> Plane:
+    """An array that is shaped like the plane has a say: it may be a window into a larger one."""
+    rows_axis = 0
+    while len(layout.shape) - rows_axis > 2 and layout.shape[rows_axis] == 1 != plane.rows:
+        rows_axis += 1
+    rows = layout.shape[rows_axis] if len(layout.shape) > 1 else 0
+    shaped = rows == plane.rows and layout.nbytes == plane.rows * plane.row_bytes
+    plain = fmt.pitch is None and fmt.offsets is None
+    if _contiguous(layout):
+        if plain and len(layout.shape) > 2 and not shaped:
+            raise ValueError(
+                f"{name} has shape {layout.shape}, but {fmt!r} has {plane.rows} rows of "
+                f"{plane.row_bytes} bytes. A format takes width, then height."
+            )
+        return plane
+    if not (shaped and _contiguous(layout, rows_axis + 1)):
+        raise ValueError(
+            f"{name} has shape {layout.shape} and strides {layout.strides}, which are not "
+            f"{plane.rows} contiguous rows of {plane.row_bytes} bytes. Pass a packed copy()."
+        )
+    if plane.offset or (fmt.pitch is not None and plane.pitch != layout.strides[rows_axis]):
+        raise ValueError(
+            f"{name} is a view with a pitch of {layout.strides[rows_axis]}, which {fmt!r} "
+            "contradicts. Leave pitch and offsets out."
+        )
+    return dataclasses.replace(plane, pitch=layout.strides[rows_axis])

@@ -1,0 +1,79 @@
+// Ranking scores. A key is a score and its index in one integer, such that the larger key has
+// the higher score or, in a tie, the lower index. Keys are unique, so any sort gives one order.
+//
+// HALF   whether the scores are float16; they are computed on as float32
+// GROUP  the size of a work group, a power of two, in the kernels that use one
+
+INLINE float read_score(global const uchar *at)
+{
+#if HALF
+    return vload_half(0, (global const half *)at);
+#else
+    return *(global const float *)at;
+#endif
+}
+
+// NaN ranks below everything, and the two zeros are equal.
+INLINE uint rank_of(float score)
+{
+    const uint bits = score == 0.0f ? 0 : as_uint(score);
+    return score != score ? 0 : bits >> 31 ? ~bits : bits | 0x80000000u;
+}
+
+INLINE ulong make_key(float score, uint index) { return (ulong)rank_of(score) << 32 | ~index; }
+INLINE uint index_of(ulong key) { return ~(uint)key; }
+
+#if LANES == 1
+
+// A whole work group sorts `count` keys, largest first. This is the bitonic network in which
+// every exchange goes the same way, so `count` need not be a power of two.
+INLINE void sort_keys(global ulong *keys, uint count)
+{
+    for (uint block = 1; block < count; block *= 2) {
+        for (uint gap = block; gap; gap /= 2) {
+            barrier(CLK_GLOBAL_MEM_FENCE);
+            for (uint pair = get_local_id(0); pair < count; pair += GROUP) {
+                const uint i = 2 * pair - (pair & (gap - 1));
+                const uint j = gap == block ? i ^ (2 * gap - 1) : i + gap;
+                if (j < count && keys[i] < keys[j]) {
+                    const ulong lower = keys[i];
+                    keys[i] = keys[j];
+                    keys[j] = lower;
+                }
+            }
+        }
+    }
+    barrier(CLK_GLOBAL_MEM_FENCE);
+}
+
+#else
+
+// Restores a heap that has its smallest key on top, after `key` takes the place `at`.
+INLINE void sift_down(global ulong *heap, uint count, uint at, ulong key)
+{
+    for (uint child; (child = 2 * at + 1) < count; at = child) {
+        child += child + 1 < count && heap[child + 1] < heap[child];
+        if (key <= heap[child])
+            break;
+        heap[at] = heap[child];
+    }
+    heap[at] = key;
+}
+
+INLINE void make_heap(global ulong *keys, uint count)
+{
+    for (uint at = count / 2; at--;)
+        sift_down(keys, count, at, keys[at]);
+}
+
+// Leaves the largest key first.
+INLINE void sort_heap(global ulong *heap, uint count)
+{
+    while (count-- > 1) {
+        const ulong key = heap[count];
+        heap[count] = heap[0];
+        sift_down(heap, count, 0, key);
+    }
+}
+
+#endif

@@ -1,0 +1,33 @@
+// The plan of a launch, as clbridge/preprocess/tables.py packs it into a buffer.
+
+typedef struct {
+    int count;    // Taps for each result.
+    int length;   // Results, padded with copies of the last to a multiple of 16.
+    int start;    // Where `length` positions of first taps are, in words from the plan's start.
+    int weights;  // Likewise for `count` rows of `length` weights.
+} axis;
+
+typedef struct {
+    int frame_width, width, height, transposed;
+    rectangle content;
+    decoding decode;
+    encoding encode;
+    axis x, y;
+} plan;
+
+INLINE global const int *starts(global const plan *p, axis a)
+{
+    return (global const int *)p + a.start;
+}
+
+INLINE global const float *weights(global const plan *p, axis a)
+{
+    return (global const float *)p + a.weights;
+}
+
+#define PLAN_PARAMETERS global const plan *p, global uchar *out, long out_offset, FRAME_PARAMETERS
+
+#define OPEN_PLAN(f, c)                                                         \
+    const frame f = FRAME(p->frame_width, p->decode);                           \
+    canvas c = {(global element *)(out + out_offset), p->width, p->height,      \
+                p->content, p->transposed, p->encode}

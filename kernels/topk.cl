@@ -1,0 +1,137 @@
+// The k highest scores of each row, in falling order, and their indices.
+
+#define PARAMETERS                                                                       \
+    global const uchar *scores, long offset, long outer_stride, long inner_stride,       \
+    long inner_rows, long stride, int n, int k, int softmax, global ulong *all_keys,     \
+    global uchar *values, long values_offset, global uchar *indices, long indices_offset
+
+#define SCORE(i) read_score(scores + (i) * stride)
+
+#define OPEN_ROW(row)                                                                    \
+    scores += offset + row / inner_rows * outer_stride + row % inner_rows * inner_stride; \
+    global ulong *keys = all_keys + row * k;                                             \
+    global float *row_values = (global float *)(values + values_offset) + row * k;       \
+    global int *row_indices = (global int *)(indices + indices_offset) + row * k
+
+// A score's share before normalising. Comparing first makes infinite scores share equally.
+INLINE float share(float score, float top) { return score == top ? 1.0f : exp(score - top); }
+
+// NaN is left out of the sum.
+INLINE float counted_share(float score, float top) { return score == score ? share(score, top) : 0.0f; }
+
+#if LANES == 1
+
+// For GPUs: a work group a row. It finds the k-th key a byte at a time by counting, gathers the
+// keys from there up, and sorts those.
+kernel void topk(PARAMETERS)
+{
+    local uint counts[256], found, wanted;
+    local ulong threshold;
+    local float sums[GROUP];
+    const long row = get_group_id(0);
+    const uint id = get_local_id(0);
+    OPEN_ROW(row);
+
+    if (id == 0) {
+        found = 0;
+        wanted = k;
+        threshold = 0;
+    }
+    for (int shift = 56; shift >= 0; shift -= 8) {
+        for (uint digit = id; digit < 256; digit += GROUP)
+            counts[digit] = 0;
+        barrier(CLK_LOCAL_MEM_FENCE);
+        // Once `wanted` is 0, the keys from the threshold up are exactly k.
+        const ulong prefix = threshold >> shift >> 8;
+        for (uint i = id, stop = wanted ? n : 0; i < stop; i += GROUP) {
+            const ulong digits = make_key(SCORE(i), i) >> shift;
+            if (digits >> 8 == prefix)
+                atomic_inc(&counts[digits & 255]);
+        }
+        barrier(CLK_LOCAL_MEM_FENCE);
+        if (id == 0 && wanted) {
+            uint digit = 255, left = wanted;
+            for (; counts[digit] < left; digit--)
+                left -= counts[digit];
+            threshold |= (ulong)digit << shift;
+            wanted = counts[digit] == left ? 0 : left;
+        }
+        barrier(CLK_LOCAL_MEM_FENCE);
+    }
+    for (uint i = id; i < n; i += GROUP) {
+        const ulong key = make_key(SCORE(i), i);
+        if (key >= threshold)
+            keys[atomic_inc(&found)] = key;
+    }
+    sort_keys(keys, k);
+
+    const float top = SCORE(index_of(keys[0]));
+    float sum = 0.0f;
+    for (uint i = id, stop = softmax ? n : 0; i < stop; i += GROUP)
+        sum += counted_share(SCORE(i), top);
+    sums[id] = sum;
+    for (uint gap = GROUP / 2; gap; gap /= 2) {
+        barrier(CLK_LOCAL_MEM_FENCE);
+        if (id < gap)
+            sums[id] += sums[id + gap];
+    }
+    barrier(CLK_LOCAL_MEM_FENCE);
+
+    for (uint i = id; i < k; i += GROUP) {
+        const uint index = index_of(keys[i]);
+        row_values[i] = softmax ? share(SCORE(index), top) / sums[0] : SCORE(index);
+        row_indices[i] = index;
+    }
+}
+
+#else
+
+INLINE float sum_of_shares(global const uchar *scores, long stride, int n, float top)
+{
+    // Compensated, because a million small shares would vanish in a plain float sum.
+    float16 sums = 0.0f, lost = 0.0f;
+    for (int start = 0; start < n; start += 16) {
+        float lanes[16];
+        for (int i = 0; i < 16; i++)
+            lanes[i] = start + i < n ? SCORE(start + i) : NAN;
+        const float16 x = vload16(0, lanes);
+        const float16 term = (x != x ? 0.0f : x == top ? 1.0f : exp(x - top)) - lost;
+        const float16 next = sums + term;
+        lost = next - sums - term;
+        sums = next;
+    }
+    const float8 eight = sums.lo + sums.hi;
+    return dot(eight.lo + eight.hi, (float4)1.0f);
+}
+
+// For CPUs: a work item a row, with the best k so far in a heap.
+kernel void topk(PARAMETERS, long rows)
+{
+    const long row = get_global_id(0);
+    if (row >= rows)
+        return;
+    OPEN_ROW(row);
+
+    for (int i = 0; i < k; i++)
+        keys[i] = make_key(SCORE(i), i);
+    make_heap(keys, k);
+    float weakest = SCORE(index_of(keys[0]));
+    for (int i = k; i < n; i++) {
+        const float score = SCORE(i);
+        if (!(score <= weakest) && score == score) {
+            sift_down(keys, k, 0, make_key(score, i));
+            weakest = SCORE(index_of(keys[0]));
+        }
+    }
+    sort_heap(keys, k);
+
+    const float top = SCORE(index_of(keys[0]));
+    const float sum = softmax ? sum_of_shares(scores, stride, n, top) : 1.0f;
+    for (int i = 0; i < k; i++) {
+        const uint index = index_of(keys[i]);
+        row_values[i] = softmax ? share(SCORE(index), top) / sum : SCORE(index);
+        row_indices[i] = index;
+    }
+}
+
+#endif

@@ -1,0 +1,150 @@
+"""Which route a tensor takes, and whether the records tell the truth."""
+
+from types import SimpleNamespace
+
+import numpy as np
+import pyopencl as cl
+import pytest
+
+import clbridge as cb
+from clbridge.bridge import binding, routes
+from clbridge.opencl import drivers, queues
+from tests.support import machine
+from tests.support.memory import F, contents, tensor_of
+from tests.support.models import model, unary
+
+ONES = np.ones(4, np.float32)
+TWO = "(float[4] a, float[4] b) => (float[4] s, float[4] p) { s = Add(a, b)  p = Mul(a, b) }"
+
+
+def summary(session):
+    return [(t.route, t.copied_bytes, t.driver_copied_bytes) for t in session.transfers]
+
+
+@pytest.fixture
+def discrete(queue):
+    """A real queue that clbridge takes for a discrete GPU's."""
+    info = queues.info_of(queue)
+    info.cpu = info.unified = False
+    return queue
+
+
+def test_each_tensor_gets_its_own_route_on_a_discrete_gpu(discrete):
+    session = cb.Session(discrete, model(TWO))
+    assert session.transfers == ()
+    inputs = {"a": tensor_of(discrete, ONES), "b": tensor_of(discrete, 2 * ONES, F.ALLOC_HOST_PTR)}
+    results = session.run(inputs, out={"p": tensor_of(discrete, np.zeros(8, "f"))[::2]})
+    assert (results["s"].get()[0], results["p"].get()[0]) == (3, 2)
+    assert summary(session) == [
+        ("staged", 16, 0),
+        ("mapped", 0, 16),
+        ("staged", 16, 0),
+        ("staged", 32, 0),
+    ]
+    assert [(t.name, t.direction) for t in session.transfers] == [
+        ("a", "input"), ("b", "input"), ("s", "output"), ("p", "output"),
+    ]  # fmt: skip
+    assert not any(t.zero_copy for t in session.transfers)
+
+
+def test_staging_enqueues_every_transfer_before_one_wait(discrete, monkeypatch):
+    session = cb.Session(discrete, model(TWO))
+    inputs, log = {"a": tensor_of(discrete, ONES), "b": tensor_of(discrete, ONES)}, []
+    session.run(inputs)
+    real_copy, real_wait = cl.enqueue_copy, cl.Event.wait
+
+    def copy(queue, dest, src, *, is_blocking, **keywords):
+        host = dest if isinstance(dest, np.ndarray) else src
+        log.append(("read" if host is dest else "write", is_blocking, host.ctypes.data))
+        return real_copy(queue, dest, src, is_blocking=is_blocking, **keywords)
+
+    def run(self, inward, outward, real=binding.Binding.run):
+        log.append(("run", [leg.value.data_ptr() for leg in (*inward, *outward)]))
+        real(self, inward, outward)
+
+    with monkeypatch.context() as patch:
+        patch.setattr(cl, "enqueue_copy", copy)
+        patch.setattr(cl.Event, "wait", lambda event: log.append(("wait",)) or real_wait(event))
+        patch.setattr(binding.Binding, "run", run)
+        session.run(inputs)
+        session.run(inputs)
+    assert [entry[0] for entry in log[:6]] == ["read", "read", "wait", "run", "write", "write"]
+    assert log[:6] == log[6:], "the pinned memory is reused"
+    transfers = log[:2] + log[4:6]
+    assert [entry[1:] for entry in transfers] == [(False, address) for address in log[3][1]]
+
+
+@pytest.mark.unguarded
+def test_the_mapped_route_binds_the_buffers_own_memory(queue, monkeypatch):
+    if not drivers.is_cpu(queue.device):
+        pytest.skip("only a CPU driver is sure to map in place")
+    arrays, bound = (ONES.copy(), ONES.copy()), []
+
+    def run(self, inward, outward, real=binding.Binding.run):
+        bound.extend(leg.value.data_ptr() for leg in (*inward, *outward))
+        real(self, inward, outward)
+
+    monkeypatch.setattr(binding.Binding, "run", run)
+    session = cb.Session(queue, unary("Neg"))
+    session.run(cb.from_dlpack(queue, arrays[0]), out=cb.from_dlpack(queue, arrays[1]))
+    assert bound == [array.ctypes.data for array in arrays]
+    assert arrays[1].tolist() == [-1] * 4
+    assert all(t.zero_copy and t.route == "mapped" for t in session.transfers)
+
+
+@pytest.mark.parametrize(
+    ("flags_in", "flags_out"), [(F.HOST_NO_ACCESS,) * 2, (F.HOST_WRITE_ONLY, F.HOST_READ_ONLY)]
+)
+def test_buffers_that_the_host_may_not_touch_take_one_transfer(queue, guard, flags_in, flags_out):
+    x, y = tensor_of(queue, ONES, flags_in), tensor_of(queue, ONES, flags_out)
+    session = cb.Session(queue, unary("Neg"))
+    session.run(x, out=y)
+    assert guard.calls["copy"] == 2
+    assert [entry[:2] for entry in summary(session)] == [("staged", 16)] * 2
+    assert contents(queue, y.base_data, "f").tolist() == [-1] * 4
+    with pytest.raises(ValueError, match="HOST_NO_ACCESS"):
+        cb.Session(queue, unary("Neg"), route="mapped").run(x)
+
+
+@pytest.mark.parametrize(("fine_grained", "maps"), [(True, 0), (False, 2)])
+def test_only_coarse_svm_is_mapped(queue, monkeypatch, fine_grained, maps):
+    machine.need_svm(queue)
+    if not queue.device.svm_capabilities & cl.device_svm_capabilities.FINE_GRAIN_BUFFER:
+        pytest.skip("the device has no fine-grained SVM")
+    arrays = [cl.fsvm_empty(queue.context, 4, np.float32) for _ in range(2)]
+    x, y = (cb.wrap(queue, array, fine_grained=fine_grained) for array in arrays)
+    session, calls, real = cb.Session(queue, unary("Neg")), [], cl._cl._enqueue_svm_map
+    monkeypatch.setattr(
+        cl._cl, "_enqueue_svm_map", lambda *a, **k: calls.append(1) or real(*a, **k)
+    )
+    arrays[0][:] = 1
+    x += 1  # A kernel, which the run must wait for even with nothing to map.
+    session.run(x, out=y)
+    assert (arrays[1].tolist(), len(calls)) == ([-2] * 4, maps)
+    assert [entry[:2] for entry in summary(session)] == [("svm", 0)] * 2
+
+
+def test_forcing_svm(queue):
+    machine.need_svm(queue)
+    session = cb.Session(queue, unary("Neg"), route="svm")
+    results = [session.run(ONES * i)["y"] for i in range(3)]
+    assert [r.get()[0] for r in results] == [0, -1, -2]
+    assert isinstance(results[0].base_data, cl.SVMPointer)
+    with pytest.raises(ValueError, match="shared virtual memory"):
+        session.run(tensor_of(queue, ONES))
+
+
+@pytest.mark.parametrize(
+    ("vendor", "flags", "origin", "copies"),
+    [
+        (0x8086, 0, 0, False),
+        (0x8086, F.USE_HOST_PTR, 8192, False),
+        (0x8086, F.USE_HOST_PTR, 8208, True),
+        (0x1002, 0, 0, True),
+        (0x1002, F.ALLOC_HOST_PTR, 0, False),
+    ],
+)
+def test_copies_inside_the_driver_of_an_integrated_gpu(vendor, flags, origin, copies):
+    info = SimpleNamespace(cpu=False, unified=True, device=SimpleNamespace(vendor_id=vendor))
+    storage = SimpleNamespace(svm=False, flags=flags, origin=origin, size=4096)
+    assert routes.map_copies(info, storage) is copies

@@ -1,0 +1,67 @@
+import os
+
+os.environ["ORT_DISABLE_TELEMETRY"] = "1"
+
+import hypothesis
+import pyopencl as cl
+import pytest
+
+from tests.support import machine
+from tests.support.guard import Guard
+
+hypothesis.settings.register_profile(
+    "seeded",
+    derandomize=True,
+    database=None,
+    deadline=None,
+    max_examples=8 if machine.SIMULATED else 60,
+    suppress_health_check=list(hypothesis.HealthCheck),
+)
+hypothesis.settings.load_profile("seeded")
+
+
+def pytest_report_header():
+    return [f"OpenCL: {d.platform.version.strip()}; {d.name.strip()}" for d in machine.DEVICES]
+
+
+@pytest.fixture(scope="session", params=machine.DEVICES or [None], ids=machine.label)
+def context(request):
+    machine.need("device", request.param is not None, "no OpenCL device")
+    return cl.Context([request.param])
+
+
+@pytest.fixture
+def queue(context):
+    queue = cl.CommandQueue(context)
+    yield queue
+    queue.finish()
+
+
+@pytest.fixture(params=["in-order", "out-of-order"])
+def either_queue(request, context):
+    flags = cl.command_queue_properties.OUT_OF_ORDER_EXEC_MODE_ENABLE
+    flags *= request.param == "out-of-order"
+    if flags & ~context.devices[0].queue_properties:
+        pytest.skip("the device has no out-of-order queues")
+    queue = cl.CommandQueue(context, properties=flags)
+    yield queue
+    queue.finish()
+
+
+@pytest.fixture(params=["cpu", "gpu"])
+def kernels(request):
+    return request.param
+
+
+@pytest.fixture(autouse=True)
+def guard(request, monkeypatch):
+    guard = Guard()
+    if not request.node.get_closest_marker("unguarded"):
+        guard.install(monkeypatch)
+    yield guard
+    assert guard.faults == []
+
+
+@pytest.fixture(scope="session")
+def data():
+    return machine.data_folder()

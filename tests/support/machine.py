@@ -1,0 +1,62 @@
+"""What this machine has. Whatever it lacks is a visible skip, or a failure where it is required."""
+
+import importlib
+import importlib.util
+import os
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+
+from clbridge.opencl import drivers
+
+ROOT = Path(__file__).parents[2]
+
+_wanted = os.environ.get("CLBRIDGE_TEST_PLATFORM", "").lower()
+DEVICES = [d for d in drivers.all_devices() if _wanted in d.platform.name.lower()]
+SIMULATED = any(d.platform.name == "Oclgrind" for d in DEVICES)
+
+
+def label(device):
+    if device is None:
+        return "none"
+    name = device.platform.name
+    return "PoCL" if name.startswith("Portable") else name.split("(")[0].split()[0]
+
+
+def need(what, present, reason):
+    if not present:
+        required = os.environ.get("CLBRIDGE_TEST_REQUIRE", "").split(",")
+        fatal = what in required or (what == "device" and os.environ.get("CI"))
+        (pytest.fail if fatal else pytest.skip)(reason)
+
+
+def module(name):
+    need(name, importlib.util.find_spec(name) is not None, f"{name} is not installed")
+    return importlib.import_module(name)
+
+
+def need_svm(queue):
+    if not drivers.svm_capabilities(queue.device):
+        pytest.skip("the device has no shared virtual memory")
+
+
+def data_folder():
+    folder = os.environ.get("CLBRIDGE_TEST_DATA")
+    need("data", folder and Path(folder).is_dir(), "CLBRIDGE_TEST_DATA names no folder")
+    return Path(folder)
+
+
+def python(*arguments, cwd=None, timeout=300, executable=sys.executable, **environment):
+    """Run a child Python. A variable that is None is unset."""
+    merged = {**os.environ, "PYTHONUTF8": "1", **environment}
+    return subprocess.run(
+        [executable, *map(str, arguments)],
+        cwd=cwd,
+        env={name: str(value) for name, value in merged.items() if value is not None},
+        stdin=subprocess.DEVNULL,
+        capture_output=True,
+        encoding="utf-8",
+        timeout=timeout,
+    )
