@@ -10,20 +10,24 @@ from clbridge.opencl import drivers
 from tests.support import machine
 
 PEAK = """
-import resource, sys
+import pathlib, re, sys
 import numpy as np, pyopencl as cl, clbridge as cb
 from clbridge.cli.probes import unary_model
+
+def peak():
+    return 1024 * int(re.search("VmHWM:(.*)kB", pathlib.Path("/proc/self/status").read_text())[1])
 
 queue, count = cb.default_queue(), 25_000_000
 x, y = (cl.Buffer(queue.context, cl.mem_flags.READ_WRITE, 4 * count) for _ in range(2))
 for buffer in (x, y):
     cl.enqueue_fill_buffer(queue, buffer, np.float32(-1), 0, 4 * count).wait()
 session = cb.Session(queue, unary_model("Relu", [count]), provider="cpu", route=sys.argv[1])
-before = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss
+pathlib.Path("/proc/self/clear_refs").write_text("5")  # Resets the peak.
+before = peak()
 for _ in range(3):
     result = session.run(x, out=y)["y"]
 result.finish()
-print((resource.getrusage(resource.RUSAGE_SELF).ru_maxrss - before) * 1024)
+print(peak() - before)
 assert not result.get().any()
 """
 

@@ -42,18 +42,19 @@ kernel void topk(PARAMETERS)
             counts[digit] = 0;
         barrier(CLK_LOCAL_MEM_FENCE);
         // Once `wanted` is 0, the keys from the threshold up are exactly k.
+        uint left = wanted;
         const ulong prefix = threshold >> shift >> 8;
-        for (uint i = id, stop = wanted ? n : 0; i < stop; i += GROUP) {
+        for (uint i = id, stop = left ? n : 0; i < stop; i += GROUP) {
             const ulong digits = make_key(SCORE(i), i) >> shift;
             if (digits >> 8 == prefix)
                 atomic_inc(&counts[digits & 255]);
         }
         barrier(CLK_LOCAL_MEM_FENCE);
-        if (id == 0 && wanted) {
-            uint digit = 255, left = wanted;
+        if (id == 0 && left) {
+            uint digit = 255;
             for (; counts[digit] < left; digit--)
                 left -= counts[digit];
-            threshold |= (ulong)digit << shift;
+            threshold = (prefix << 8 | digit) << shift;
             wanted = counts[digit] == left ? 0 : left;
         }
         barrier(CLK_LOCAL_MEM_FENCE);

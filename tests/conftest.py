@@ -14,7 +14,7 @@ hypothesis.settings.register_profile(
     derandomize=True,
     database=None,
     deadline=None,
-    max_examples=8 if machine.SIMULATED else 60,
+    max_examples=15 if machine.SIMULATED else 60,
     suppress_health_check=list(hypothesis.HealthCheck),
 )
 hypothesis.settings.load_profile("seeded")
