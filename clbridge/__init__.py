@@ -11,6 +11,7 @@ from clbridge.opencl.drivers import default_queue
 from clbridge.opencl.tensor import Tensor
 from clbridge.opencl.wrapping import from_dlpack, wrap
 from clbridge.postprocess.topk import topk
+from clbridge.preprocess.export import to_onnx
 from clbridge.preprocess.preprocessor import Preprocessor
 from clbridge.preprocess.spec import PreprocessSpec
 
@@ -26,6 +27,7 @@ __all__ = [
     "Tensor",
     "default_queue",
     "from_dlpack",
+    "to_onnx",
     "topk",
     "wrap",
 ]

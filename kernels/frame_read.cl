@@ -12,6 +12,9 @@
 // SUB_X, SUB_Y    1 where the other sources have half as many columns or rows as the first
 // SAMPLE_BYTES    1, 2, or 4 for float
 // SAMPLE_MASK     the bits of an integer sample that count
+// IMAGE           0 if the sources are buffers. For images: 1 if they are read as floats, or 2 as
+//                 integers; then TEXEL0 and TEXEL1 are the channels of a texel, in the first
+//                 source and in the others, and SWAPPED says that their order is CL_BGRA
 
 typedef struct { real r, g, b; } colour;
 
@@ -22,6 +25,24 @@ typedef struct {
     float red_v, red_0, green_u, green_v, green_0, blue_u, blue_0;
 } decoding;
 
+#if IMAGE
+
+// An image is addressed like the memory that it holds, with rows in place of bytes. It cannot be
+// a member of a structure, so the images travel beside the frame.
+typedef struct {
+    int top[3], down[3];
+    int width;
+    decoding decode;
+} frame;
+
+#define SOURCE_PARAMETERS(n) read_only image2d_t image##n, long top##n, long down##n
+#define FRAME(width, decode) {{top0, top1, top2}, {down0, down1, down2}, width, decode}
+#define TAKE_FRAME \
+    read_only image2d_t image0, read_only image2d_t image1, read_only image2d_t image2, const frame *f
+#define GIVE_FRAME(f) image0, image1, image2, f
+
+#else
+
 typedef struct {
     global const uchar *data[3];
     long pitch[3];  // Negative for rows that are stored from the bottom up.
@@ -30,10 +51,42 @@ typedef struct {
 } frame;
 
 #define SOURCE_PARAMETERS(n) global const uchar *data##n, long offset##n, long pitch##n
-#define FRAME_PARAMETERS SOURCE_PARAMETERS(0), SOURCE_PARAMETERS(1), SOURCE_PARAMETERS(2)
 #define FRAME(width, decode) \
     {{data0 + offset0, data1 + offset1, data2 + offset2}, {pitch0, pitch1, pitch2}, width, decode}
+#define TAKE_FRAME const frame *f
+#define GIVE_FRAME(f) f
 
+INLINE global const uchar *row_of(const frame *f, int source, int y)
+{
+    return f->data[source] + (source ? y >> SUB_Y : y) * f->pitch[source];
+}
+
+#endif
+
+#define FRAME_PARAMETERS SOURCE_PARAMETERS(0), SOURCE_PARAMETERS(1), SOURCE_PARAMETERS(2)
+
+#if IMAGE
+
+constant sampler_t exactly = CLK_NORMALIZED_COORDS_FALSE | CLK_ADDRESS_NONE | CLK_FILTER_NEAREST;
+
+INLINE float read_sample(read_only image2d_t image, const frame *f, int source, int at, int x, int y)
+{
+    const uint texel = source ? TEXEL1 : TEXEL0;
+    const uint sample = (source ? (x >> SUB_X) * STEP1 : x * STEP0) / SAMPLE_BYTES + at / SAMPLE_BYTES;
+    const int2 where = {sample / texel, f->top[source] + (source ? y >> SUB_Y : y) * f->down[source]};
+#if IMAGE == 2
+    float4 all = convert_float4(read_imageui(image, exactly, where));
+#else
+    float4 all = read_imagef(image, exactly, where);
+    all = SAMPLE_BYTES == 4 ? all : rint(all * (SAMPLE_BYTES == 1 ? 255.0f : 65535.0f));
+#endif
+    all = SWAPPED ? all.zyxw : all;
+    const uint channel = sample % texel;
+    const float value = channel == 0 ? all.x : channel == 1 ? all.y : channel == 2 ? all.z : all.w;
+    return SAMPLE_BYTES == 2 ? (int)value & SAMPLE_MASK : value;
+}
+
+#elif LANES == 1
 
 #if SAMPLE_BYTES == 1
 typedef uchar sample;
@@ -42,13 +95,6 @@ typedef ushort sample;
 #else
 typedef float sample;
 #endif
-
-INLINE global const uchar *row_of(const frame *f, int source, int y)
-{
-    return f->data[source] + (source ? y >> SUB_Y : y) * f->pitch[source];
-}
-
-#if LANES == 1
 
 typedef global const uchar *unit;
 
@@ -71,10 +117,23 @@ INLINE float component(unit bytes, int at)
 
 typedef uint16 unit;
 
+// The bytes of a source's row that the columns from `first` to `last` need.
+INLINE int bytes_of(int source, int first, int last)
+{
+    const int step = source ? STEP1 : STEP0, sub = source ? SUB_X : 0;
+    return ((last >> sub) - (first >> sub)) * step + LESSER(step, 4);
+}
+
+INLINE bool fits_windows(const frame *f, int first, int last, int windows)
+{
+    return GREATER(bytes_of(0, first, last), bytes_of(1, first, last)) <= 64 * windows
+           && LESSER(bytes_of(0, 0, f->width - 1), bytes_of(1, 0, f->width - 1)) >= 64 * windows;
+}
+
 INLINE unit read_unit(const frame *f, int source, int16 x, int y, int first, int windows)
 {
     const int step = source ? STEP1 : STEP0, sub = source ? SUB_X : 0;
-    const int size = ((f->width - 1) >> sub) * step + LESSER(step, 4);
+    const int size = bytes_of(source, 0, f->width - 1);
     return gather(row_of(f, source, y), size, step, x >> sub, first >> sub, windows);
 }
 
@@ -91,16 +150,25 @@ INLINE float16 component(unit words, int at)
 
 // The pixels at columns x of row y. `first` and `windows` are as for gather(). Only YUV is
 // brought to 0..255 here: for the rest that is one factor, which finish() applies once.
-INLINE colour read_pixels(const frame *f, integer x, int y, int first, int windows)
+INLINE colour read_pixels(TAKE_FRAME, integer x, int y, int first, int windows)
 {
+#if IMAGE
+    const real c0 = read_sample(image0, f, 0, AT0, x, y);
+#else
     const unit unit0 = read_unit(f, 0, x, y, first, windows);
     const real c0 = component(unit0, AT0);
+#endif
 #if COMPONENTS == 1
     return (colour){c0, c0, c0};
+#else
+#if IMAGE
+    const real c1 = read_sample(image1, f, SOURCES > 1, AT1, x, y);
+    const real c2 = read_sample(image2, f, SOURCES - 1, AT2, x, y);
 #else
     const unit unit1 = SOURCES > 1 ? read_unit(f, 1, x, y, first, windows) : unit0;
     const unit unit2 = SOURCES > 2 ? read_unit(f, 2, x, y, first, windows) : unit1;
     const real c1 = component(unit1, AT1), c2 = component(unit2, AT2);
+#endif
 #if YUV
     const decoding d = f->decode;
     return (colour){

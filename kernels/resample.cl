@@ -3,7 +3,7 @@
 // TAPS_X   the taps along a row if they are few, so that their loop unrolls; otherwise 0
 // WINDOWS  as for gather()
 
-INLINE colour resample(const frame *f, global const plan *p, axis x, axis y, int u, int v)
+INLINE colour resample(TAKE_FRAME, global const plan *p, axis x, axis y, int u, int v)
 {
     const integer columns = load_lanes(starts(p, x) + u);
     // The columns run backwards in a mirrored frame.
@@ -14,13 +14,13 @@ INLINE colour resample(const frame *f, global const plan *p, axis x, axis y, int
     for (int j = 0; j < y.count; j++) {
         colour row = BLACK;
 #if TAPS_X == 1
-        row = read_pixels(f, columns, top + j, first, WINDOWS);
+        row = read_pixels(GIVE_FRAME(f), columns, top + j, first, WINDOWS);
 #else
 #if TAPS_X
 #pragma unroll
 #endif
         for (int i = 0; i < (TAPS_X ? TAPS_X : x.count); i++)
-            row = add_weighted(row, read_pixels(f, columns + i, top + j, first, WINDOWS),
+            row = add_weighted(row, read_pixels(GIVE_FRAME(f), columns + i, top + j, first, WINDOWS),
                                load_lanes(weights(p, x) + i * x.length + u));
 #endif
         sum = add_weighted(sum, row, (real)weights(p, y)[j * y.length + v]);
@@ -36,7 +36,7 @@ kernel void preprocess(PLAN_PARAMETERS)
     OPEN_PLAN(f, c);
     int u, v;
     if (find_result(&c, &u, &v))
-        write_results(&c, u, v, finish(&f, &c, resample(&f, p, p->x, p->y, u, v)));
+        write_results(&c, u, v, finish(&f, &c, resample(GIVE_FRAME(&f), p, p->x, p->y, u, v)));
 }
 
 #else

@@ -11,9 +11,9 @@ from collections.abc import Sequence
 import pyopencl as cl
 
 import clbridge
-from clbridge.cli import bench, demo
+from clbridge.cli import bench, demo, export
 
-_COMMANDS = {"demo": demo, "bench": bench}
+_COMMANDS = {"demo": demo, "bench": bench, "export": export}
 
 
 def main(arguments: Sequence[str] | None = None) -> int:

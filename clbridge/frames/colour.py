@@ -20,7 +20,8 @@ def to_rgb(fmt: FrameFormat) -> NDArray[np.float64]:
     unit = 256 ** (pixels.sample_bytes - 1)  # One 8-bit level, in a sample.
     peak = 256 * unit - 2**pixels.unused_bits
     if fmt.matrix is None:
-        return np.eye(3, 4) * float(255 / peak)
+        white = fmt.white or (1 if pixels.sample == "float32" else peak)
+        return np.eye(3, 4) * float(255 / white)
     red, blue = _LUMA[fmt.matrix]
     green = 1 - red - blue
     mix = np.array(

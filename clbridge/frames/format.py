@@ -9,7 +9,7 @@ from typing import Any, Literal
 
 from clbridge.errors import choice, integer
 from clbridge.frames.pixel_formats import ALIASES, PIXEL_FORMATS, PixelFormat
-from clbridge.frames.records import describe, settle
+from clbridge.frames.records import describe, finite, flag, settle
 
 MAX_SIDE = 32768
 _MAX_BYTES = 1 << 46  # Keeps every address that a kernel forms within 64 bits.
@@ -22,7 +22,8 @@ class FrameFormat:
     ``pitch`` is the bytes from one row to the next: that of the first plane, from which the
     others follow, or one for each plane. ``offsets`` is the byte at which each plane starts. By
     default rows are tight, and each plane follows the one before. YUV needs ``matrix`` and
-    ``range``: they are never guessed.
+    ``range``: they are never guessed. ``roi`` counts pixels as they are stored, from the top
+    left, before ``orientation`` turns them upright.
 
     >>> fmt = cb.FrameFormat("nv12", 1920, 1080, pitch=2048, matrix="bt709", range="limited")
     """
@@ -35,6 +36,14 @@ class FrameFormat:
     offsets: Sequence[int] | None = None
     matrix: Literal["bt601", "bt709", "bt2020"] | None = None
     range: Literal["limited", "full"] | None = None
+    #: The sample that is white, in 16-bit and float RGB or grey: 65535 and 1.0 by default.
+    white: float | None = None
+    #: Whether each plane starts with its bottom row, as Windows bitmaps and OpenGL do.
+    bottom_up: bool = False
+    #: The part of the frame to use, as (x, y, width, height).
+    roi: Sequence[int] | None = None
+    #: The EXIF orientation, 1 to 8.
+    orientation: int = 1
 
     __repr__ = describe
 
@@ -47,17 +56,32 @@ class FrameFormat:
             width=integer("width", self.width, 1, MAX_SIDE),
             height=integer("height", self.height, 1, MAX_SIDE),
         )
+        settle(
+            self,
+            bottom_up=flag("bottom_up", self.bottom_up),
+            orientation=integer("orientation, an EXIF value,", self.orientation, 1, 8),
+        )
         self._check_colour()
+        self._check_roi()
         if isinstance(self.pitch, Iterable):
             settle(self, pitch=self._for_each_plane("pitch", self.pitch))
         elif self.pitch is not None:
+            if integer("pitch", self.pitch) < 0:
+                raise ValueError(f"pitch is {self.pitch}: give its size, and bottom_up=True")
             settle(self, pitch=integer("pitch", self.pitch, 1, _MAX_BYTES))
         if self.offsets is not None:
             settle(self, offsets=self._for_each_plane("offsets", self.offsets))
         self._check_planes()
 
     def _check_colour(self) -> None:
-        if pixels_of(self).model != "yuv":
+        pixels = pixels_of(self)
+        if self.white is not None:
+            settle(self, white=finite("white", self.white))
+            if pixels.model == "yuv" or pixels.sample_bytes == 1:
+                raise ValueError(f"white is for 16-bit grey and float RGB, not for {self.name}")
+            if not 1e-30 < self.white < 1e30:
+                raise ValueError(f"white must be positive, such as 4095 or 255; got {self.white}")
+        if pixels.model != "yuv":
             if self.matrix is not None or self.range is not None:
                 raise ValueError(f"matrix and range are for YUV: leave them out for {self.name}")
         elif self.matrix is None or self.range is None:
@@ -72,6 +96,21 @@ class FrameFormat:
                 matrix=choice("matrix", self.matrix, ("bt601", "bt709", "bt2020")),
                 range=choice("range", self.range, ("limited", "full")),
             )
+
+    def _check_roi(self) -> None:
+        if self.roi is None:
+            return
+        roi = tuple(integer("roi", n) for n in self.roi) if isinstance(self.roi, Iterable) else ()
+        if len(roi) != 4 or min(roi[2:]) < 1:
+            raise ValueError(
+                f"roi must be (x, y, width, height) with a positive size, got {self.roi}"
+            )
+        if min(roi) < 0 or roi[0] + roi[2] > self.width or roi[1] + roi[3] > self.height:
+            raise ValueError(
+                f"roi {roi}, as (x, y, width, height), reaches outside the {self.width}x"
+                f"{self.height} frame. Clip it to the frame."
+            )
+        settle(self, roi=roi)
 
     def _for_each_plane(self, what: str, given: Any) -> tuple[int, ...]:
         values = tuple(given) if isinstance(given, Iterable) else (given,)
@@ -115,6 +154,11 @@ class Plane:
 
 def pixels_of(fmt: FrameFormat) -> PixelFormat:
     return PIXEL_FORMATS[fmt.name]
+
+
+def roi_of(fmt: FrameFormat) -> tuple[int, int, int, int]:
+    x, y, width, height = fmt.roi or (0, 0, fmt.width, fmt.height)
+    return x, y, width, height
 
 
 def planes_of(fmt: FrameFormat, *, separate: bool = False) -> tuple[Plane, ...]:

@@ -5,7 +5,7 @@ from __future__ import annotations
 import math
 from typing import TYPE_CHECKING
 
-from clbridge.frames.format import FrameFormat
+from clbridge.frames.format import FrameFormat, roi_of
 from clbridge.frames.geometry import ORIENTATIONS, Geometry
 
 if TYPE_CHECKING:
@@ -18,7 +18,7 @@ def uncropped_size(spec: PreprocessSpec) -> tuple[int, int]:
 
 
 def fit(spec: PreprocessSpec, fmt: FrameFormat) -> Geometry:
-    roi, orientation = (0, 0, fmt.width, fmt.height), 1
+    roi, orientation = roi_of(fmt), fmt.orientation
     width, height = roi[:1:-1] if ORIENTATIONS[orientation][0] else roi[2:]
     size = _resized(spec, width, height)
     tensor = spec.width, spec.height

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from typing import Any
 
 import numpy as np
@@ -10,12 +11,12 @@ import pyopencl as cl
 from clbridge.frames.format import FrameFormat, pixels_of
 from clbridge.frames.taps import Taps
 from clbridge.opencl import programs
-from clbridge.opencl.memory import Wait
+from clbridge.opencl.memory import Wait, check_size
 from clbridge.opencl.queues import QueueInfo
 from clbridge.preprocess import tables
-from clbridge.preprocess.macros import FILES, macros_for, sources_of
+from clbridge.preprocess.macros import FILES, Macros, macros_for, sources_of
 from clbridge.preprocess.plan import Plan, plan
-from clbridge.preprocess.spec import PreprocessSpec
+from clbridge.preprocess.spec import PreprocessSpec, tensor_shape
 from clbridge.preprocess.tables import LANES
 
 SIGNATURE = "ppl" + 3 * "pll"  # PLAN_PARAMETERS in plan.cl.
@@ -28,18 +29,22 @@ _MAX_UNROLLED = 4
 class Launch:
     """A plan, on the device, with the kernel that suits it."""
 
-    def __init__(self, info: QueueInfo, spec: PreprocessSpec, fmt: FrameFormat, cpu: bool) -> None:
+    def __init__(
+        self, info: QueueInfo, spec: PreprocessSpec, cpu: bool, fmt: FrameFormat, source: Macros
+    ) -> None:
+        self.tensor_size = spec.geometry(fmt).tensor_size
+        check_size(
+            info, math.prod(tensor_shape(spec, 1, self.tensor_size)) * np.dtype(spec.dtype).itemsize
+        )
         resolved = plan(spec, fmt)
-        self.tensor_size = resolved.geometry.tensor_size
-        flags = cl.mem_flags.READ_ONLY | cl.mem_flags.COPY_HOST_PTR
-        self._table = cl.Buffer(info.context, flags, hostbuf=tables.pack(resolved, fmt))
+        self._table = tables.upload(info, tables.pack(resolved, fmt))
         self._extra: tuple[int, ...] = ()
         self._grid: tuple[int, ...]
         self._group: tuple[int, ...]
 
         x = tables.padded(resolved.x)
-        cpu = cpu and shortest_row(fmt) >= 4
-        macros = macros_for(pixels_of(fmt), spec) | {"LANES": LANES if cpu else 1}
+        cpu = cpu and not source and shortest_row(fmt) >= 4
+        macros = macros_for(pixels_of(fmt), spec, source) | {"LANES": LANES if cpu else 1}
         if cpu and (run := _separable_run(resolved, x, fmt)):
             file, self._extra = "separable.cl", (run,)
             macros |= {"LINE": _LINE, "WINDOWS": _windows(fmt, np.arange(2), LANES)}

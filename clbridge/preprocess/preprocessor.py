@@ -4,25 +4,23 @@ from __future__ import annotations
 
 import functools
 from collections.abc import Sequence
-from typing import Any, TypeAlias
+from typing import Any
 
 import numpy as np
 import pyopencl as cl
 
-from clbridge.frames.format import FrameFormat, pixels_of
+from clbridge.frames.format import FrameFormat
 from clbridge.opencl import queues
-from clbridge.opencl.layout import Layout, check_disjoint, check_kernel_access
+from clbridge.opencl.layout import check_disjoint
 from clbridge.opencl.results import result
 from clbridge.opencl.tensor import Tensor, dependencies, record
-from clbridge.opencl.wrapping import Source, as_tensor
+from clbridge.opencl.wrapping import Source
+from clbridge.preprocess.crops import CropLaunch, read_boxes
+from clbridge.preprocess.frame import Frame, FrameSource
 from clbridge.preprocess.launch import Launch
-from clbridge.preprocess.macros import sources_of
-from clbridge.preprocess.sources import locate
 from clbridge.preprocess.spec import PreprocessSpec, tensor_shape
 
-Frame: TypeAlias = Source | Sequence[Source]
-
-MAX_PLANS = 64
+MAX_PLANS = 256
 
 
 class Preprocessor:
@@ -42,63 +40,110 @@ class Preprocessor:
         if not isinstance(spec, PreprocessSpec):
             raise TypeError(f"spec must be a PreprocessSpec, got {type(spec).__name__}")
         self._queue, self._spec, self._dtype = queue, spec, np.dtype(spec.dtype)
-        cpu = info.cpu_shaped(kernels)
-        self._launch = functools.lru_cache(MAX_PLANS)(lambda fmt: Launch(info, spec, fmt, cpu))
-        self._context = info.context_handle
+        self._cpu = cpu = info.cpu_shaped(kernels)
+        cached = functools.lru_cache(MAX_PLANS)
+        self._launch = cached(functools.partial(Launch, info, spec, cpu))
+        self._crop_launch = cached(functools.partial(CropLaunch, info, spec, cpu))
 
     def __call__(
         self,
-        source: Frame,
-        fmt: FrameFormat,
+        source: FrameSource | Sequence[FrameSource],
+        fmt: FrameFormat | Sequence[FrameFormat],
         *,
         out: Source | None = None,
         wait_for: queues.WaitFor = None,
     ) -> Tensor:
-        """Enqueue the kernel, and return the model's input, a batch of one. It does not block.
+        """Enqueue the kernel, and return the model's input, batch first. It does not block.
 
-        The result is ``out`` if that is given, and otherwise new memory that the caller owns.
-        The source must stay unchanged until the result's events are done.
+        ``source`` is a buffer, a tensor or a ``cl.Image``; or a tuple of them, one for each plane.
+        With a list of formats, it is a list of frames, which become one batch. The result is
+        ``out`` if that is given, and otherwise new memory that the caller owns. The source must
+        stay unchanged until the result's events are done.
         """
-        if not isinstance(fmt, FrameFormat):
-            raise TypeError(f"fmt must be a FrameFormat, got {type(fmt).__name__}")
         queue = self._queue
         try:
-            parts = [as_tensor(queue, source, "source")]
-            layouts = tuple(part._layout for part in parts)
-            places = _places(fmt, layouts, self._context)
-            launch = self._launch(fmt)
-            shape = tensor_shape(self._spec, 1, launch.tensor_size)
+            frames = self._frames(source, fmt)
+            launches = [self._launch(frame.fmt, frame.macros) for frame in frames]
+            sizes = {launch.tensor_size for launch in launches} or {
+                (self._spec.width, self._spec.height)
+            }
+            if len(sizes) > 1:
+                raise ValueError(
+                    f"With pad_multiple these frames give tensors of different sizes, {sorted(sizes)}. "
+                    "Leave pad_multiple out for a mixed batch."
+                )
+            shape = tensor_shape(self._spec, len(frames), sizes.pop())
             tensor = result(queue, out, "out", shape, self._dtype)
-            if out is not None:
-                _check_apart(fmt, layouts, tensor._layout, self._context)
-            operands = [*parts, tensor]
-            wait = dependencies(queue, operands, wait_for)
-            frame: list[Any] = []
-            for part, offset, pitch in places:
-                frame += parts[part].base_data, offset, pitch
-            event = launch(queue, tensor.base_data, tensor.offset, frame, wait)
-            record(queue, event, wait, operands)
+            operands = [tensor]
+            for frame in frames:
+                operands += frame.tensors
+                if out is not None:
+                    frame.check_apart(tensor)
+
+            wait = after = dependencies(queue, operands, wait_for)
+            offset = tensor.offset
+            for frame, launch in zip(frames, launches, strict=True):
+                after = [
+                    frame.feed(functools.partial(launch, queue, tensor.base_data, offset), after)
+                ]
+                offset += tensor.nbytes // len(frames)
+            if frames:
+                record(queue, after[0], wait, operands)
         except cl.Error as error:
             raise queues.driver_error("pre-processing", error) from error
         return tensor
 
+    def _frames(self, source: Any, fmt: Any) -> list[Frame]:
+        if type(fmt) not in (list, tuple):
+            return [Frame(self._queue, source, fmt, "source", self._cpu)]
+        if type(source) not in (list, tuple) or len(source) != len(fmt):
+            raise ValueError(
+                f"There are {len(fmt)} formats, so source must be a list of as many frames"
+            )
+        return [
+            Frame(self._queue, item, item_format, f"source[{index}]", self._cpu)
+            for index, (item, item_format) in enumerate(zip(source, fmt, strict=True))
+        ]
 
-@functools.lru_cache(maxsize=256)
-def _places(
-    fmt: FrameFormat, layouts: tuple[Layout, ...], context: int
-) -> list[tuple[int, int, int]]:
-    """(part, offset, pitch) for each of the kernel's three sources."""
-    planes = locate(fmt, layouts, context, "source")
-    for plane in planes:
-        check_kernel_access("source", plane, write=False)
-    sources = sources_of(pixels_of(fmt))
-    return [
-        (s.plane * (len(layouts) > 1), planes[s.plane].offset + s.at, planes[s.plane].strides[0])
-        for s in (sources + sources[-1:] * 2)[:3]
-    ]
+    def crops(
+        self,
+        source: FrameSource,
+        fmt: FrameFormat,
+        boxes: Source,
+        *,
+        count: Source | None = None,
+        out: Source | None = None,
+        wait_for: queues.WaitFor = None,
+    ) -> Tensor:
+        """Cut ``boxes`` out of one frame into a batch, in one launch. It does not block.
 
+        ``boxes`` is ``[N, 4]`` on the device: corners in the frame's pixels. Each is widened to
+        whole pixels, clipped to the frame, and treated as its ``roi`` would be. An empty box gives
+        only padding, as do those from number ``count`` on, which is one int32 on the device.
+        Ownership is as for a plain call.
 
-@functools.lru_cache(maxsize=256)
-def _check_apart(fmt: FrameFormat, layouts: tuple[Layout, ...], out: Layout, context: int) -> None:
-    for plane in locate(fmt, layouts, context, "source"):
-        check_disjoint({"out": out}, {"source": plane})
+        >>> faces = preprocess.crops(buffer, fmt, found.boxes, count=found.count)
+        """
+        queue, spec = self._queue, self._spec
+        if spec.pad_multiple:
+            raise ValueError("Crops all have the spec's size, so leave pad_multiple out")
+        try:
+            frame = Frame(queue, source, fmt, "source", self._cpu)
+            read = read_boxes(queue, boxes, count)
+            shape = tensor_shape(spec, read[0].shape[-2], (spec.width, spec.height))
+            tensor = result(queue, out, "out", shape, self._dtype)
+            if out is not None:
+                frame.check_apart(tensor)
+                check_disjoint(
+                    {"out": tensor._layout}, {"boxes": read[0]._layout, "count": read[-1]._layout}
+                )
+            if tensor.size:
+                launch = functools.partial(
+                    self._crop_launch(fmt, frame.macros), queue, tensor, read
+                )
+                operands = [tensor, *frame.tensors, *read]
+                wait = dependencies(queue, operands, wait_for)
+                record(queue, frame.feed(launch, wait), wait, operands)
+        except cl.Error as error:
+            raise queues.driver_error("cropping", error) from error
+        return tensor

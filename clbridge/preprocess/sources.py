@@ -51,6 +51,8 @@ def locate(fmt: FrameFormat, given: tuple[Layout, ...], context: int, label: str
         start, pitch = layout.offset + plane.offset, plane.pitch
         if (layout.storage.origin + start) % pixels.sample_bytes or pitch % pixels.sample_bytes:
             raise ValueError(f"{name} is not aligned to its {pixels.sample_bytes}-byte samples")
+        if fmt.bottom_up:
+            start, pitch = start + (plane.rows - 1) * pitch, -pitch
         shape = plane.rows, plane.row_bytes
         planes.append(layout_of(layout.storage, start, shape, (pitch, 1), _BYTE))
     return planes

@@ -2,9 +2,10 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Sequence
+import os
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import KW_ONLY, dataclass
-from typing import Any, Literal
+from typing import TYPE_CHECKING, Any, Literal
 
 import numpy as np
 
@@ -13,7 +14,11 @@ from clbridge.frames.format import MAX_SIDE, FrameFormat
 from clbridge.frames.geometry import Geometry
 from clbridge.frames.records import describe, finite, flag, settle
 from clbridge.frames.taps import Interpolation
+from clbridge.preprocess.configs import config_fields, model_fields
 from clbridge.preprocess.fitting import fit
+
+if TYPE_CHECKING:
+    from onnx import ModelProto
 
 
 @dataclass(frozen=True, repr=False)
@@ -134,6 +139,47 @@ class PreprocessSpec:
                 f"With scale={self.scale}, every pixel would round to two levels of {self.dtype}. "
                 "Pass scale=1 for plain pixels, or the model's quant_scale and zero_point."
             )
+
+    @classmethod
+    def from_config(
+        cls, config: str | os.PathLike[str] | Mapping[str, Any], **overrides: Any
+    ) -> PreprocessSpec:
+        """Read a Hugging Face ``preprocessor_config.json`` or a timm configuration.
+
+        ``config`` is the file, its folder, or its contents. A step that cannot be honoured is
+        refused by name. Keywords replace fields, and the steps that they stand for.
+
+        >>> spec = cb.PreprocessSpec.from_config("preprocessor_config.json", dtype="float16")
+        """
+        return cls(**config_fields(config, overrides))
+
+    @classmethod
+    def from_model(cls, model: Any, **overrides: Any) -> PreprocessSpec:
+        """Take size, layout and dtype from a ``Session``, or from one of its ``inputs``.
+
+        A model does not say how its pixels are scaled: pass that as keywords. One channel means
+        grey, and a uint8 input gets ``scale=1``.
+
+        >>> spec = cb.PreprocessSpec.from_model(session, fit="letterbox")
+        """
+        return cls(**model_fields(model, overrides))
+
+    def split(
+        self,
+        model: str | os.PathLike[str] | bytes | ModelProto | None = None,
+        *,
+        input: str | None = None,
+    ) -> tuple[PreprocessSpec, ModelProto]:
+        """Return a spec that stops at uint8 pixels, and a new model that takes it from there.
+
+        A quarter of the bytes of float32 then travel to the provider, at the price of rounding
+        each pixel to a whole level. ``model`` is left alone.
+
+        >>> spec, model = spec.split("model.onnx")
+        """
+        from clbridge.preprocess.export import split  # It imports this module.
+
+        return split(self, model, input)
 
     def geometry(self, fmt: FrameFormat) -> Geometry:
         """Where a frame of this format lands in the tensor."""

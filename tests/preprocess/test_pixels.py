@@ -67,6 +67,32 @@ def test_the_last_pixel_of_an_odd_frame_has_chroma_of_its_own(convert):
 
 
 @pytest.mark.kernels
+def test_all_ten_bits_of_p010_survive(convert):
+    luma = [4096, 32128, 32192 + 63, 60160]  # The low six bits carry nothing.
+    picture = convert(np.uint16(luma * 2 + [32768] * 4), frames.format_of("p010", 4, 2))
+    assert_allclose(picture[0], np.transpose([[0, 127.5, 127.79, 255]] * 3), atol=0.005)
+
+
+def test_exif_orientation_6(convert):
+    fmt = cb.FrameFormat("gray", 3, 2, orientation=6)
+    picture = convert(np.uint8([[1, 2, 3], [4, 5, 6]]), fmt, 2, 3, channels="gray")
+    assert picture[..., 0].tolist() == [[4, 1], [5, 2], [6, 3]]
+
+
+def test_white(convert):
+    twelve_bits = convert(np.uint16([0, 819, 4095]), cb.FrameFormat("gray16", 3, 1, white=4095))
+    assert_allclose(twelve_bits[0, :, 0], [0, 51, 255], atol=1e-4)
+    unclamped = convert(np.float32([-5, 100, 300]), cb.FrameFormat("rgbf32", 1, 1, white=255))
+    assert unclamped.tolist() == [[[-5, 100, 300]]]
+
+
+def test_int8_rounds_and_saturates(convert):
+    keywords = {"channels": "gray", "dtype": "int8", "quant_scale": 0.8, "zero_point": -128}
+    picture = convert(np.uint8([0, 3, 100, 255]), cb.FrameFormat("gray", 4, 1), **keywords)
+    assert (picture.dtype, picture.ravel().tolist()) == ("int8", [-128, -124, -3, 127])
+
+
+@pytest.mark.kernels
 def test_mean_and_std_are_in_output_order(convert):
     picture = convert(
         np.uint8([10, 20, 30] * 2), cb.FrameFormat("bgr", 2, 1), mean=(1, 2, 3), std=(1, 2, 4)

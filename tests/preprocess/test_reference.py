@@ -7,25 +7,83 @@ from hypothesis import strategies as st
 from numpy.testing import assert_allclose
 
 import clbridge as cb
-from tests.support import frames, reference
-from tests.support.memory import buffer_of, tensor_of
+from clbridge.preprocess import launch
+from tests.support import cases, frames, reference
+from tests.support.memory import buffer_of, contents, tensor_of
 
-pytestmark = pytest.mark.kernels
+# Every kind of output is compiled with some format, and every format with some output.
+OUTPUTS = {
+    "gray": {"channels": "gray", "dtype": "uint8"},
+    "gray16": {"layout": "nhwc"},
+    "bgr": {"layout": "nhwc", "dtype": "float16"},
+    "rgba": {"channels": "bgr"},
+    "bgra": {"layout": "nhwc", "dtype": "uint8", "channels": "bgr"},
+    "gbrp": {"channels": "gray"},
+    "nv21": {"dtype": "int8", "zero_point": -128},
+    "i420": {"dtype": "float16", "channels": "bgr"},
+    "uyvy": {"channels": "gray", "layout": "nhwc"},
+}
 
 
-@pytest.mark.parametrize("name", ["rgb", "bgr", "nv12"])
-@given(st.data(), st.integers(1, 300), st.integers(1, 24), st.integers(1, 70), st.integers(1, 20))
-def test_linear(queue, kernels, name, data, width, height, columns, rows):
-    parts = frames.random_components(name, width, height, seed=width)
-    planes = frames.planes(name, parts)
-    pitches = [plane.shape[1] + data.draw(st.integers(0, 9)) for plane in planes]
-    offsets = np.cumsum([data.draw(st.integers(0, 9)), pitches[0] * height])[: len(planes)]
-    fmt = frames.format_of(name, width, height, pitch=pitches, offsets=offsets)
-    spec = cb.PreprocessSpec(
-        columns, rows, fit=data.draw(st.sampled_from(["stretch", "letterbox", "crop"]))
+def check(queue, kernels, spec, fmt, block, rgb):
+    expected = reference.levels(rgb, spec, fmt, clamp=not fmt.name.endswith("f32"))
+    size = expected.size * np.dtype(spec.dtype).itemsize
+    buffer = buffer_of(queue, np.full(size + 128, 255, np.uint8))
+    shape = expected.shape if spec.layout == "nhwc" else np.roll(expected.shape, 1)
+    out = cb.wrap(queue, buffer, (1, *shape), spec.dtype, offset=64)
+    cb.Preprocessor(queue, spec, kernels=kernels)(buffer_of(queue, block), fmt, out=out)
+    assert_allclose(
+        reference.as_levels(out.get()[0], spec), expected, atol=cases.tolerance(spec), rtol=0
     )
-    out = tensor_of(queue, np.full((1, 3, rows, columns), np.nan, "f"))
-    source = buffer_of(queue, frames.pitched(planes, pitches, offsets))
-    cb.Preprocessor(queue, spec, kernels=kernels)(source, fmt, out=out)
-    expected = reference.levels(frames.decoded(name, parts, fmt.matrix, fmt.range), spec, fmt)
-    assert_allclose(reference.as_levels(out.get()[0], spec), expected, atol=0.002)
+    assert (np.delete(contents(queue, buffer), np.s_[64:-64]) == 255).all()
+
+
+@pytest.mark.kernels
+@pytest.mark.parametrize("name", frames.NAMES)
+@given(st.data())
+def test_every_format(queue, kernels, name, data):
+    frame = data.draw(cases.pitched_frames(name))
+    check(queue, kernels, data.draw(cases.specs(**OUTPUTS.get(name, {}))), *frame)
+
+
+@pytest.mark.parametrize("name", ["rgb", "nv12"])
+@pytest.mark.parametrize(("interpolation", "antialias"), cases.FILTERS)
+@pytest.mark.parametrize(
+    ("frame", "tensor"),
+    [((2999, 41), (130, 9)), ((1600, 18), (640, 7)), ((33, 9), (700, 40)), ((3000, 7), (3, 2))],
+)
+def test_long_rows(queue, kernels, name, interpolation, antialias, frame, tensor):
+    parts = frames.random_components(name, *frame)
+    fmt = frames.format_of(name, *frame, orientation=2 if antialias else 1)
+    spec = cb.PreprocessSpec(
+        *tensor, interpolation=interpolation, antialias=antialias, mean=(0.4, 0.5, 0.6)
+    )
+    check(
+        queue,
+        kernels,
+        spec,
+        fmt,
+        frames.tight(name, parts),
+        frames.decoded(name, parts, fmt.matrix, fmt.range),
+    )
+
+
+def test_the_shapes_really_are_different_kernels(queue, monkeypatch):
+    built, real = [], launch.programs.program
+
+    def program(info, files, macros):
+        built.append((files[-1], macros["LANES"]))
+        return real(info, files, macros)
+
+    monkeypatch.setattr(launch.programs, "program", program)
+    source = tensor_of(queue, np.zeros((200, 200, 3), np.uint8))
+    for kernels in ("cpu", "gpu"):
+        for antialias in (False, True):
+            spec = cb.PreprocessSpec(32, 32, antialias=antialias)
+            cb.Preprocessor(queue, spec, kernels=kernels)(source, cb.FrameFormat("rgb", 200, 200))
+    assert built == [
+        ("resample.cl", 16),
+        ("separable.cl", 16),
+        ("resample.cl", 1),
+        ("resample.cl", 1),
+    ]

@@ -8,6 +8,7 @@ import clbridge as cb
 RGB_ORDERS = {"rgb": "rgb", "bgr": "bgr", "rgba": "rgba", "bgra": "bgra"}
 YUV_420, YUV_422 = ("nv12", "nv21", "i420", "yv12", "p010"), ("yuy2", "uyvy")
 YUV = YUV_420 + YUV_422
+NAMES = ("gray", "gray16", *RGB_ORDERS, "rgbp", "gbrp", "rgbf32", "rgbaf32", *YUV)
 LUMA = {"bt601": (0.299, 0.114), "bt709": (0.2126, 0.0722), "bt2020": (0.2627, 0.0593)}
 
 
@@ -28,8 +29,8 @@ def planes(name, components):
     if name in RGB_ORDERS:
         named = dict(zip("rgba", [*components, np.full_like(components[0], 77)], strict=True))
         found = [np.dstack([named[c] for c in RGB_ORDERS[name]])]
-    elif name == "rgbf32":
-        found = [np.dstack(components)]
+    elif name.endswith("f32"):
+        found = [np.dstack(components + [np.full_like(components[0], np.nan)] * ("a" in name))]
     elif name in YUV_422:
         y, u, v = components
         y = np.pad(y, ((0, 0), (0, y.shape[1] % 2)), constant_values=255)

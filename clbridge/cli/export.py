@@ -1,0 +1,68 @@
+"""Write pre-processing as an ONNX file, alone or in front of a model."""
+
+from __future__ import annotations
+
+import argparse
+from pathlib import Path
+from typing import Any
+
+import clbridge as cb
+from clbridge.bridge.signature import TensorInfo
+from clbridge.cli import spec_flags
+from clbridge.cli.files import replacing
+from clbridge.errors import require
+from clbridge.preprocess.export import declared_input, read_model
+
+
+def configure(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("output", type=Path, metavar="OUTPUT", help="the .onnx file to write")
+    parser.add_argument("--model", type=Path, metavar="FILE", help="the model to put behind it")
+    parser.add_argument("--input", metavar="NAME", help="which input of the model to feed")
+    parser.add_argument(
+        "--split", action="store_true",
+        help="add only the cast and normalisation, for a kernel that resizes to uint8",
+    )  # fmt: skip
+    parser.add_argument("--force", action="store_true", help="replace OUTPUT if it exists")
+    spec_flags.add_frame_flags(parser)
+    spec_flags.add_spec_flags(parser)
+
+
+def main(options: argparse.Namespace) -> int:
+    onnx, output = require("onnx", "clbridge export", "onnx"), options.output
+    if output.exists():
+        if any(
+            path and path.exists() and output.samefile(path)
+            for path in (options.model, options.config)
+        ):
+            raise ValueError(f"{output} is also an input. Choose another OUTPUT.")
+        if not options.force or output.is_dir():
+            raise ValueError(
+                f"{output} exists. Choose another OUTPUT, or pass --force to replace a file."
+            )
+    if options.split and (options.format or options.frame_size):
+        raise ValueError("With --split the kernel reads the frame. Leave the frame's flags out.")
+
+    model = read_model(options.model) if options.model else None
+    wanted = TensorInfo(*declared_input(model, options.input)) if model else None
+    spec = spec_flags.spec_from(options, wanted)
+    result: Any
+    if options.split:
+        spec, result = spec.split(model, input=options.input)
+    else:
+        result = cb.to_onnx(spec, spec_flags.format_from(options), model, input=options.input)
+    try:
+        content = result.SerializeToString()
+    except Exception as error:  # protobuf's own.
+        raise ValueError(
+            f"The model is too large for one file ({error}). Use clbridge.to_onnx."
+        ) from error
+    with replacing(output) as temporary:
+        temporary.write_bytes(content)
+
+    weights = {tensor.name for tensor in result.graph.initializer}
+    print(f"Wrote {output}")
+    for kind, values in (("input ", result.graph.input), ("output", result.graph.output)):
+        for value in (value for value in values if value.name not in weights):
+            print(f"  {kind} {onnx.helper.printable_value_info(value)[1:]}")
+    print(f"  {'feed it from' if options.split else 'does'} {spec!r}")
+    return 0

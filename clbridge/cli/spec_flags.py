@@ -1,0 +1,111 @@
+"""The flags that describe a frame and its pre-processing, which several commands share."""
+
+from __future__ import annotations
+
+import argparse
+import dataclasses
+import re
+from pathlib import Path
+from typing import Any
+
+import clbridge as cb
+
+
+def size(text: str) -> tuple[int, int]:
+    match = re.fullmatch(r"(\d+)(?:[xX](\d+))?", text.strip())
+    if not match:
+        raise argparse.ArgumentTypeError(f"{text!r} is not a size such as 640x480")
+    return int(match[1]), int(match[2] or match[1])
+
+
+def numbers(text: str) -> list[float]:
+    """A list such as ``0.485,0.456,0.406``, in which a number may be a fraction: ``1/255``."""
+    try:
+        parts = [part.partition("/") for part in text.split(",")]
+        return [float(top) / float(bottom or 1) for top, _, bottom in parts]
+    except (ValueError, ZeroDivisionError):
+        raise argparse.ArgumentTypeError(
+            f"{text!r} is not a number, or several with commas"
+        ) from None
+
+
+def integers(text: str) -> list[int]:
+    try:
+        return [int(part) for part in text.split(",")]
+    except ValueError:
+        raise argparse.ArgumentTypeError(
+            f"{text!r} is not a list of integers with commas"
+        ) from None
+
+
+def add_spec_flags(parser: argparse.ArgumentParser) -> None:
+    add = parser.add_argument_group(
+        "pre-processing",
+        "Flags overrule --config. Size, layout and dtype come from the model if there is one. "
+        "A value is (pixel * scale - mean) / std.",
+    ).add_argument
+    add("--config", type=Path, metavar="FILE", help="a Hugging Face or timm configuration")
+    add("--size", type=size, metavar="WxH", help="the tensor's size")
+    add("--fit", choices=("stretch", "letterbox", "crop"), help="default: stretch")
+    add("--interpolation", choices=("nearest", "linear", "cubic", "area"), help="default: linear")
+    add("--antialias", action=argparse.BooleanOptionalAction, help="resize as Pillow, not OpenCV")
+    add("--channels", choices=("rgb", "bgr", "gray"), help="default: rgb")
+    for name, default in (("scale", "1/255"), ("mean", "0"), ("std", "1"), ("pad", "114")):
+        add(f"--{name}", type=numbers, metavar="X[,X,X]", help=f"default: {default}")
+    add("--layout", choices=("nchw", "nhwc"))
+    add("--dtype", choices=("float32", "float16", "uint8", "int8"))
+    add("--crop-fraction", type=float, metavar="X", help="the share that a centre crop keeps")
+    add("--align", choices=("center", "center-floor", "top-left"), help="default: center")
+    add("--pad-multiple", type=int, metavar="N", help="pad a letterbox only to a multiple of N")
+    add("--quant-scale", type=float, metavar="X", help="for an integer dtype")
+    add("--zero-point", type=int, metavar="N", help="for an integer dtype")
+
+
+def spec_from(options: argparse.Namespace, model_input: Any = None) -> cb.PreprocessSpec:
+    fields = _given(options, cb.PreprocessSpec)
+    if options.size:
+        fields["width"], fields["height"] = options.size
+    if options.config:
+        read = cb.PreprocessSpec.from_config(options.config, **fields)
+        # A configuration describes pixels. How the model stores them is the model's to say.
+        unsaid = {"layout", "dtype", "quant_scale"} - fields.keys()
+        fields = {name: value for name, value in vars(read).items() if name not in unsaid}
+    if model_input is not None:
+        try:
+            return cb.PreprocessSpec.from_model(model_input, **fields)
+        except ValueError as error:
+            message = (
+                str(error).replace("width= and height=", "--size").replace("layout=", "--layout")
+            )
+            raise ValueError(message) from error
+    if "width" not in fields:
+        raise ValueError("The tensor's size is not known. Pass --size, --config or --model.")
+    return cb.PreprocessSpec(**fields)
+
+
+def add_frame_flags(parser: argparse.ArgumentParser) -> None:
+    add = parser.add_argument_group("the frame").add_argument
+    add("--format", metavar="NAME", help="its pixel format, such as nv12, bgra or yuv420p")
+    add("--frame-size", type=size, metavar="WxH")
+    add("--matrix", choices=("bt601", "bt709", "bt2020"), help="for YUV")
+    add("--range", choices=("limited", "full"), help="for YUV")
+    add("--pitch", type=integers, metavar="N[,N]", help="bytes from row to row (default: tight)")
+    add("--offsets", type=integers, metavar="N[,N]", help="the byte at which each plane starts")
+    add("--white", type=float, metavar="X", help="the sample that is white, in 16 bit or float")
+    add("--bottom-up", action="store_true", default=None, help="the last row is stored first")
+    add("--roi", type=integers, metavar="X,Y,W,H", help="the part of the frame to use")
+    add("--orientation", type=int, metavar="1..8", help="as in EXIF")
+
+
+def format_from(options: argparse.Namespace) -> cb.FrameFormat:
+    if not (options.format and options.frame_size):
+        raise ValueError("Describe the frame, as in: --format bgr --frame-size 1920x1080")
+    fields = _given(options, cb.FrameFormat)
+    if len(fields.get("pitch", ())) == 1:
+        fields["pitch"] = fields["pitch"][0]
+    return cb.FrameFormat(options.format, *options.frame_size, **fields)
+
+
+def _given(options: argparse.Namespace, record: Any) -> dict[str, Any]:
+    names = (field.name for field in dataclasses.fields(record) if field.kw_only)
+    return {name: getattr(options, name) for name in names if getattr(options, name) is not None}

@@ -1,0 +1,253 @@
+"""Reading a spec from a Hugging Face or timm configuration, or from a model's input."""
+
+from __future__ import annotations
+
+import json
+import math
+import os
+import re
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+Fields = dict[str, Any]
+
+_HALF = {"image_mean": 0.5, "image_std": 0.5}
+_IMAGENET = {"image_mean": (0.485, 0.456, 0.406), "image_std": (0.229, 0.224, 0.225)}
+_OPENAI = {
+    "image_mean": (0.48145466, 0.4578275, 0.40821073),
+    "image_std": (0.26862954, 0.26130258, 0.27577711),
+}
+_SHORT_SIDE = {"default_to_square": False, "do_center_crop": True, "crop_size": 224}
+# What each processor class of transformers does about the keys that a file leaves out.
+_FAMILIES: dict[str, Fields] = {
+    "vit": {**_HALF, "resample": 2, "size": 224},
+    "siglip": {**_HALF, "resample": 3, "size": 224},
+    "dpt": {**_HALF, "resample": 3, "size": 384},
+    "segformer": {**_IMAGENET, "resample": 2, "size": 512},
+    "deit": {**_HALF, "resample": 3, "size": 256, "do_center_crop": True, "crop_size": 224},
+    "clip": {**_OPENAI, **_SHORT_SIDE, "resample": 3, "size": 224},
+    "bit": {**_OPENAI, **_SHORT_SIDE, "resample": 3, "size": 224},
+    "mobilenetv1": {**_HALF, **_SHORT_SIDE, "resample": 2, "size": 256},
+    "mobilenetv2": {**_HALF, **_SHORT_SIDE, "resample": 2, "size": 256},
+    "convnext": {
+        **_HALF,
+        "resample": 3,
+        "size": 384,
+        "default_to_square": False,
+        "crop_pct": 0.875,
+    },
+    "detr": {**_IMAGENET, "resample": 2, "size": 800, "default_to_square": False},
+}
+_HONOURED = {
+    "do_resize", "size", "default_to_square", "resample", "do_center_crop", "crop_size", "crop_pct",
+    "do_rescale", "rescale_factor", "do_normalize", "image_mean", "image_std",
+    "do_flip_channel_order", "ensure_multiple_of",
+}  # fmt: skip
+# These concern labels, the library or its output, and not the pixels.
+_IRRELEVANT = {
+    "image_processor_type", "feature_extractor_type", "processor_class", "transformers_version",
+    "do_convert_rgb", "do_reduce_labels", "reduce_labels", "do_convert_annotations", "format",
+    "data_format", "input_data_format", "return_tensors", "device", "disable_grouping", "auto_map",
+}  # fmt: skip
+_PILLOW = {0: "nearest", 1: "lanczos", 2: "bilinear", 3: "bicubic", 4: "box", 5: "hamming"}
+_FILTERS = {"nearest": "nearest", "bilinear": "linear", "bicubic": "cubic", "box": "area"}
+
+
+class _Refused(ValueError):
+    pass
+
+
+def config_fields(source: str | os.PathLike[str] | Mapping[str, Any], overrides: Fields) -> Fields:
+    """The spec's fields. A step that ``overrides`` replaces is not refused."""
+    config, label = _read(source)
+    timm = config.get("pretrained_cfg", config)
+    try:
+        if "input_size" in timm:
+            return _from_timm(timm, overrides) | overrides
+        config = config.get("image_processor", config)
+        if not config.keys() & (_HONOURED | {"image_processor_type", "feature_extractor_type"}):
+            raise _Refused("it is neither a preprocessor_config.json nor a timm configuration")
+        return _from_transformers(config, overrides) | overrides
+    except _Refused as error:
+        raise ValueError(f"{label} cannot be honoured: {error}") from None
+    except (KeyError, TypeError, ValueError, ArithmeticError, AttributeError) as error:
+        raise ValueError(f"{label} has a missing or malformed value: {error}") from error
+
+
+def _read(source: Any) -> tuple[Mapping[str, Any], str]:
+    if isinstance(source, Mapping):
+        return source, "The configuration"
+    if not isinstance(source, str | os.PathLike):
+        raise TypeError(f"config must be a path or a dict, got {type(source).__name__}")
+    path = Path(source)
+    if path.is_dir():
+        path /= (
+            "preprocessor_config.json"
+            if (path / "preprocessor_config.json").exists()
+            else "config.json"
+        )
+    try:
+        config = json.loads(path.read_bytes())  # From bytes, it knows a BOM, UTF-16 and UTF-32.
+    except OSError as error:
+        raise ValueError(
+            f"{path} could not be read ({error.strerror}). Pass a local file."
+        ) from error
+    except ValueError as error:
+        raise ValueError(f"{path} is not JSON in UTF-8 or UTF-16: {error}") from error
+    if not isinstance(config, dict):
+        raise ValueError(f"{path} must hold a JSON object, not a {type(config).__name__}")
+    return config, str(path)
+
+
+def _filter(key: str, name: Any, overrides: Fields) -> Fields:
+    if name not in _FILTERS and "interpolation" not in overrides:
+        raise _Refused(
+            f"{key!r} is {name}, and clbridge has {', '.join(_FILTERS)}. "
+            "Pass interpolation= to use one of those."
+        )
+    return {"interpolation": _FILTERS.get(name), "antialias": True}
+
+
+def _from_timm(config: Mapping[str, Any], overrides: Fields) -> Fields:
+    channels, height, width = config["input_size"]
+    mode, fraction = config.get("crop_mode") or "center", config.get("crop_pct") or 0.875
+    mean, std = (
+        config.get("mean", _IMAGENET["image_mean"]),
+        config.get("std", _IMAGENET["image_std"]),
+    )
+    if channels not in (1, 3):
+        raise _Refused(f"'input_size' has {channels} channels, and clbridge makes 1 or 3")
+    if config.get("crop_border_pixels"):
+        raise _Refused("'crop_border_pixels' is not a step of clbridge. Give the frame a roi.")
+    fit = {"center": "crop", "squash": "stretch", "border": "letterbox"}.get(mode)
+    if (
+        fit is None or fraction > 1 or (fit == "letterbox" and fraction != 1)
+    ) and "fit" not in overrides:
+        raise _Refused(f"'crop_mode' {mode!r} with 'crop_pct' {fraction} is not a fit of clbridge")
+    fields = {"width": width, "height": height, "fit": fit, "mean": mean, "std": std}
+    fields["channels"] = "gray" if channels == 1 else "rgb"
+    if fit == "letterbox":
+        fields["pad"] = [round(255 * value) for value in mean]
+    elif overrides.get("fit") != "letterbox":
+        fields["crop_fraction"] = min(fraction, 1)
+    return fields | _filter("interpolation", config.get("interpolation", "bicubic"), overrides)
+
+
+def _from_transformers(given: Mapping[str, Any], overrides: Fields) -> Fields:
+    name = given.get("image_processor_type") or given.get("feature_extractor_type") or ""
+    family = re.sub("(imageprocessor|featureextractor).*", "", name.lower())
+    # transformers takes a file that names no class, and a plain size, for ViT's.
+    defaults = _FAMILIES.get(family or "vit", {})
+    config = {**defaults, **{key: value for key, value in given.items() if value is not None}}
+    geometry_given = {"width", "height", "fit"} <= overrides.keys()
+    for key, value in config.items():
+        about_size = re.search("pad|size|aspect|crop", key)
+        if (
+            value
+            and key not in _HONOURED | _IRRELEVANT
+            and not key.startswith("_")
+            and not (about_size and geometry_given)
+        ):
+            raise _Refused(
+                f"{key!r} is not a step of clbridge. Remove it if the model can do without."
+            )
+
+    def needed(key: str) -> Any:
+        if key not in config:
+            raise _Refused(f"it has no {key!r}, and the defaults of {name} are not known. Add it.")
+        return config[key]
+
+    fields: Fields = {
+        "scale": config.get("rescale_factor", 1 / 255) if config.get("do_rescale", True) else 1
+    }
+    if config.get("do_normalize", True):
+        fields |= {"mean": needed("image_mean"), "std": needed("image_std")}
+    if config.get("do_flip_channel_order"):  # The last step, so it takes the statistics along.
+        fields = {
+            key: value[::-1] if isinstance(value, list | tuple) else value
+            for key, value in fields.items()
+        }
+        fields["channels"] = "bgr"
+    fields |= _filter("resample", _PILLOW.get(needed("resample"), config["resample"]), overrides)
+    if geometry_given:
+        return fields
+    if not defaults and not isinstance(needed("size"), Mapping):
+        raise _Refused(f"'size' is a plain number, whose meaning for {name} is not known")
+    return fields | _geometry(config, family) | {"align": "center-floor"}
+
+
+def _geometry(config: Fields, family: str) -> Fields:
+    cure = "Pass width=, height= and fit= to choose a size."
+    if not config.get("do_resize", True):
+        raise _Refused(f"'do_resize' is off, so the tensor's size is the picture's. {cure}")
+    size = _size(config["size"], square=config.get("default_to_square", True))
+    crop = _size(config["crop_size"], square=True) if config.get("do_center_crop") else None
+    if family == "convnext":
+        side = size["shortest_edge"]
+        crop = {"width": side, "height": side}
+        size = crop if side >= 384 else {"shortest_edge": int(side / config["crop_pct"])}
+    elif "crop_pct" in config:
+        raise _Refused(f"'crop_pct' is understood only for ConvNeXt's processor. {cure}")
+
+    if size.keys() == {"width", "height"}:
+        fit, cover, crop = "stretch", (size["width"], size["height"]), crop or size
+    elif size.keys() == {"shortest_edge"} and crop and crop["width"] == crop["height"]:
+        fit, cover = "crop", (size["shortest_edge"],) * 2
+    else:
+        raise _Refused(f"'size' {size} makes the tensor's size depend on the picture. {cure}")
+    if any(side % config.get("ensure_multiple_of", 1) for side in cover):
+        raise _Refused(f"'ensure_multiple_of' would change 'size'. {cure}")
+    width, height = crop["width"], crop["height"]
+    fraction = width / cover[0]
+    if math.floor(width / fraction) < cover[0]:  # The division rounded the wrong way.
+        fraction = math.nextafter(fraction, 0)
+    if fraction > 1 or math.floor(height / fraction) != cover[1]:
+        raise _Refused(f"'crop_size' {crop} is not one fraction of 'size' {size}. {cure}")
+    return {"width": width, "height": height, "fit": fit, "crop_fraction": fraction}
+
+
+def _size(value: Any, *, square: bool) -> Fields:
+    if isinstance(value, Mapping):
+        return {key: length for key, length in value.items() if length is not None}
+    if isinstance(value, list | tuple):
+        return dict(zip(("height", "width"), value, strict=True))
+    return {"width": value, "height": value} if square else {"shortest_edge": value}
+
+
+def model_fields(source: Any, overrides: Fields) -> Fields:
+    """Size, layout, channels and dtype, from a ``Session`` or one of its ``inputs``."""
+    if hasattr(source, "inputs"):
+        images = [info for info in source.inputs if info.shape is not None and len(info.shape) == 4]
+        if len(images) != 1:
+            raise ValueError(
+                f"The model has {len(images)} inputs with four axes. Pass one of session.inputs: "
+                + ", ".join(f"{info.name!r} ({info})" for info in source.inputs)
+            )
+        source = images[0]
+    if not all(hasattr(source, name) for name in ("name", "shape", "dtype")):
+        raise TypeError(
+            f"model must be a Session or one of its inputs, got {type(source).__name__}"
+        )
+    shape, label = source.shape or (), f"The input {source.name!r} ({source})"
+    if len(shape) != 4:
+        raise ValueError(f"{label} is not a batch of images, which has four axes")
+    layouts = [name for name, axis in (("nchw", 1), ("nhwc", 3)) if shape[axis] in (1, 3)]
+    layout = overrides.get("layout") or (layouts[0] if len(layouts) == 1 else None)
+    if layout is None:
+        raise ValueError(f"{label} does not show which axis has its 1 or 3 channels. Pass layout=.")
+    channels, height, width = shape[1:] if layout == "nchw" else (shape[3], *shape[1:3])
+    if isinstance(channels, int) and channels not in (1, 3):
+        raise ValueError(f"{label} has {channels} channels as {layout}, and clbridge makes 1 or 3")
+    fields: Fields = {"layout": layout, "dtype": source.dtype.name}
+    for name, length in (("width", width), ("height", height)):
+        if not isinstance(length, int) and name not in overrides:
+            raise ValueError(f"{label} has a free {name}. Pass width= and height=.")
+        if isinstance(length, int) and overrides.get(name, length) != length:
+            raise ValueError(f"{label} has {name} {length}, not {overrides[name]}")
+        fields[name] = length
+    if channels == 1:
+        fields["channels"] = "gray"
+    if source.dtype == "uint8" and "quant_scale" not in overrides:
+        fields["scale"] = 1
+    return fields | overrides

@@ -1,0 +1,189 @@
+"""Pre-processing as an ONNX model, alone or in front of another."""
+
+from __future__ import annotations
+
+import dataclasses
+import os
+from collections.abc import Callable, Iterator
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+
+from clbridge.errors import BridgeError, require
+from clbridge.frames.format import FrameFormat, pixels_of
+from clbridge.preprocess import graph
+from clbridge.preprocess.plan import plan
+from clbridge.preprocess.spec import PreprocessSpec, normalisation, tensor_shape
+
+if TYPE_CHECKING:
+    from onnx import ModelProto
+
+_OPSET, _IR_VERSION = 13, 7  # Of a model that stands alone.
+_Dims = tuple[int | str | None, ...]
+
+
+def to_onnx(
+    spec: PreprocessSpec,
+    fmt: FrameFormat,
+    model: str | os.PathLike[str] | bytes | ModelProto | None = None,
+    *,
+    input: str | None = None,
+) -> ModelProto:
+    """Return a model that does what ``Preprocessor`` does, with standard operators only.
+
+    Its input, ``"frame"``, is ``[height, width, channels]`` for tight grey or RGB, and otherwise
+    the frame's samples in one row. Given ``model``, the result is a new model that has these
+    steps in front of that one's ``input``, by default its only image. ``model`` is left alone.
+
+    >>> onnx.save(cb.to_onnx(spec, fmt, "model.onnx"), "model-nv12.onnx")
+    """
+    if not isinstance(spec, PreprocessSpec):
+        raise TypeError(f"spec must be a PreprocessSpec, got {type(spec).__name__}")
+    resolved = plan(spec, fmt)
+    shape = tensor_shape(spec, 1, resolved.geometry.tensor_size)
+    target = _Target(model, input, spec, shape)
+    return target.fed_by(
+        "frame", pixels_of(fmt).sample, graph.frame_shape(fmt),
+        lambda node, frame: graph.preprocess(node, frame, resolved, spec, fmt),
+    )  # fmt: skip
+
+
+def split(spec: PreprocessSpec, model: Any, name: str | None) -> tuple[PreprocessSpec, ModelProto]:
+    free = spec.pad_multiple is not None
+    size: Any = ("width", "height") if free else (spec.width, spec.height)
+    target = _Target(model, name, spec, ("batch", *tensor_shape(spec, 1, size)[1:]))
+
+    def normalise(node: graph.Builder, pixels: str) -> str:
+        gain, bias = (v[:, None, None] if spec.layout == "nchw" else v for v in normalisation(spec))
+        x = node("Cast", pixels, to=node.type_of("float32"))
+        return graph.to_dtype(node, node("Add", node("Mul", x, gain), bias), spec)
+
+    plain = dataclasses.replace(
+        spec, scale=1, mean=0, std=1, dtype="uint8", quant_scale=1, zero_point=0
+    )
+    return plain, target.fed_by("pixels", "uint8", target.dims, normalise)
+
+
+def read_model(source: Any) -> Any:
+    """A private copy of a model."""
+    onnx = require("onnx", "Exporting to ONNX", "onnx")
+    if isinstance(source, onnx.ModelProto):
+        copy = onnx.ModelProto()
+        copy.CopyFrom(source)
+        return copy
+    if not isinstance(source, str | os.PathLike | bytes):
+        raise TypeError(
+            f"model must be a path, bytes or an onnx.ModelProto, got {type(source).__name__}"
+        )
+    try:
+        return (
+            onnx.load_from_string(source)
+            if isinstance(source, bytes)
+            else onnx.load(source, "protobuf")
+        )
+    except Exception as error:  # Those of the file system, protobuf and onnx.
+        label = "The model" if isinstance(source, bytes) else os.fspath(source)
+        raise ValueError(f"{label} could not be read as ONNX: {error}") from error
+
+
+def declared_input(model: Any, name: str | None) -> tuple[str, _Dims | None, np.dtype[Any]]:
+    """The name, shape and dtype of the input to feed."""
+    weights = {tensor.name for tensor in model.graph.initializer}
+    inputs = [
+        v for v in model.graph.input if v.name not in weights and v.type.HasField("tensor_type")
+    ]
+    found = [value for value in inputs if name in (None, value.name)]
+    if len(found) > 1:
+        found = [value for value in found if len(value.type.tensor_type.shape.dim) == 4]
+    if len(found) != 1:
+        names = ", ".join(repr(value.name) for value in inputs) or "none"
+        raise ValueError(f"Name the input to feed. The model's inputs are {names}.")
+    declared, onnx = found[0].type.tensor_type, require("onnx", "Exporting to ONNX", "onnx")
+    dims = tuple(
+        d.dim_value if d.dim_value > 0 else d.dim_param or None for d in declared.shape.dim
+    )
+    dtype = onnx.helper.tensor_dtype_to_np_dtype(declared.elem_type)
+    return found[0].name, dims if declared.HasField("shape") else None, dtype
+
+
+def _upgraded(onnx: Any, model: Any) -> Any:
+    """The model in an opset that our nodes are valid in. A newer one is never touched."""
+    versions = [entry.version for entry in model.opset_import if entry.domain in ("", "ai.onnx")]
+    if not versions:
+        model.opset_import.add(domain="", version=_OPSET)
+    elif max(versions) < graph.MIN_OPSET:
+        try:
+            model = onnx.version_converter.convert_version(model, graph.MIN_OPSET)
+        except Exception as error:  # The converter raises several kinds.
+            raise BridgeError(
+                f"The model's opset {max(versions)} could not be raised to {graph.MIN_OPSET}: "
+                f"{error}. Export it again with a later opset."
+            ) from error
+    if model.ir_version < 4:
+        # Weights had to be listed as inputs then. Now that would make them variables.
+        weights = {tensor.name for tensor in model.graph.initializer}
+        for value in [value for value in model.graph.input if value.name in weights]:
+            model.graph.input.remove(value)
+    model.ir_version = max(model.ir_version, 6)
+    return model
+
+
+class _Target:
+    """A private copy of a model, and the input of it that is to be fed."""
+
+    def __init__(self, source: Any, name: str | None, spec: PreprocessSpec, shape: _Dims) -> None:
+        self._onnx = onnx = require("onnx", "Exporting to ONNX", "onnx")
+        if source is None:
+            element = onnx.helper.np_dtype_to_tensor_dtype(np.dtype(spec.dtype))
+            value = onnx.helper.make_tensor_value_info("tensor", element, shape)
+            self._model = onnx.helper.make_model(
+                onnx.helper.make_graph([], "preprocess", [value], [value]),
+                opset_imports=[onnx.helper.make_opsetid("", _OPSET)],
+                ir_version=_IR_VERSION,
+                producer_name="clbridge",
+                doc_string=repr(spec),
+            )
+        else:
+            self._model = _upgraded(onnx, read_model(source))
+        name, dims, dtype = declared_input(self._model, name)
+        self._input = next(value for value in self._model.graph.input if value.name == name)
+        self.dims = shape if dims is None else dims
+        pairs = zip(self.dims, shape, strict=False)
+        differs = any(a != b for a, b in pairs if isinstance(a, int) and isinstance(b, int))
+        if dtype != spec.dtype or len(self.dims) != 4 or differs:
+            raise ValueError(
+                f"The model's input {name!r} is {dtype}{list(self.dims)}, but the spec makes "
+                f"{spec.dtype}{list(shape)}. PreprocessSpec.from_model gives one that fits."
+            )
+
+    def fed_by(
+        self, name: str, dtype: str, shape: _Dims, build: Callable[[graph.Builder, str], str]
+    ) -> ModelProto:
+        """Replace the input with a new one, and the nodes that ``build`` makes from that."""
+        body, prefix = self._model.graph, "clbridge/"
+        taken = set(_names(body))
+        while any(other.startswith(prefix) for other in taken):
+            prefix = "_" + prefix
+        while name in taken:
+            name += "_"
+        node = graph.Builder(self._onnx, prefix)
+        build(node, name)
+        node.nodes[-1].output[0] = self._input.name
+        for position, new in enumerate(node.nodes):
+            body.node.insert(position, new)
+        body.initializer.extend(node.constants)
+        self._input.CopyFrom(
+            self._onnx.helper.make_tensor_value_info(name, node.type_of(dtype), shape)
+        )
+        model: ModelProto = self._model
+        return model
+
+
+def _names(body: Any) -> Iterator[str]:
+    for values in (body.input, body.output, body.initializer):
+        yield from (value.name for value in values)
+    for node in body.node:
+        yield from (node.name, *node.output)
+        for attribute in node.attribute:
+            for inner in [attribute.g] if attribute.HasField("g") else attribute.graphs:
+                yield from _names(inner)

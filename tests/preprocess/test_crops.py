@@ -1,0 +1,88 @@
+import dataclasses
+
+import numpy as np
+import pyopencl as cl
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+from numpy.testing import assert_allclose, assert_array_equal
+
+import clbridge as cb
+from tests.preprocess.test_sources import image_of
+from tests.support import cases, frames, reference
+from tests.support.memory import buffer_of, tensor_of
+
+SPEC = cb.PreprocessSpec(16, 12, scale=1)
+PICTURE, FORMAT = np.dstack(frames.random_components("rgb", 60, 40)), cb.FrameFormat("rgb", 60, 40)
+
+
+@pytest.mark.kernels
+def test_three_boxes_equal_three_calls_in_one_launch(queue, kernels, guard):
+    preprocess, source = cb.Preprocessor(queue, SPEC, kernels=kernels), buffer_of(queue, PICTURE)
+    boxes = tensor_of(queue, np.float32([[4, 6, 36, 30], [10.7, 5.2, 19.1, 9], [50, -8, 75, 20]]))
+    batch = preprocess.crops(source, FORMAT, boxes)
+    assert guard.calls["kernel"] == 1
+    rois = (4, 6, 32, 24), (10, 5, 10, 4), (50, 0, 10, 20)
+    singles = [preprocess(source, dataclasses.replace(FORMAT, roi=roi)).get() for roi in rois]
+    assert_allclose(batch.get(), np.concatenate(singles), atol=0.002)
+    assert preprocess.crops(source, FORMAT, boxes[:0]).get().shape == (0, 3, 12, 16)
+
+
+@pytest.mark.kernels
+@pytest.mark.parametrize("method", cases.FILTERS, ids=str)
+@given(st.data())
+def test_against_the_reference(queue, kernels, method, data):
+    fmt, block, rgb = data.draw(cases.pitched_frames("rgb" if method[1] else "nv12", whole=True))
+    spec = data.draw(cases.specs([method]))
+    xs, ys = (
+        st.lists(st.integers(0, n), min_size=2, max_size=2, unique=True)
+        for n in (fmt.width, fmt.height)
+    )
+    boxes = np.int32([np.ravel([data.draw(xs), data.draw(ys)], "F") for _ in range(2)])
+    preprocess = cb.Preprocessor(queue, spec, kernels=kernels)
+    batch = preprocess.crops(buffer_of(queue, block), fmt, tensor_of(queue, boxes.T.copy()).T).get()
+    for crop, (x1, y1, x2, y2) in zip(batch, boxes, strict=True):
+        part = dataclasses.replace(fmt, roi=(min(x1, x2), min(y1, y2), abs(x2 - x1), abs(y2 - y1)))
+        assert_allclose(
+            reference.as_levels(crop, spec), reference.levels(rgb, spec, part), atol=0.005
+        )
+
+
+@pytest.mark.kernels
+def test_boxes_with_nothing_in_them_give_padding(queue, kernels):
+    nothing = [[5, 5, 5, 9], [70, 0, 90, 9], [np.nan, 0, 9, 9], [np.inf, 0, np.inf, 9]]
+    boxes = tensor_of(queue, np.float16([[*nothing, [-np.inf, -9, np.inf, 99], [0, 0, 9, 9]]]))
+    preprocess, source = cb.Preprocessor(queue, SPEC, kernels=kernels), buffer_of(queue, PICTURE)
+    batch = preprocess.crops(source, FORMAT, boxes, count=tensor_of(queue, np.int32([5]))).get()
+    assert (batch[[0, 1, 2, 3, 5]] == 114).all()
+    assert_allclose(batch[4], preprocess(source, FORMAT).get()[0], atol=0.002)
+
+
+def test_crops_of_an_image(queue, kernels):
+    pixels, fmt = np.dstack([PICTURE, PICTURE[..., 0]]), cb.FrameFormat("rgba", 60, 40)
+    image = image_of(
+        queue, pixels.reshape(40, -1), cl.channel_order.RGBA, cl.channel_type.UNORM_INT8
+    )
+    preprocess, boxes = (
+        cb.Preprocessor(queue, SPEC, kernels=kernels),
+        tensor_of(queue, np.int32([[3, 4, 50, 33]])),
+    )
+    assert_array_equal(
+        preprocess.crops(image, fmt, boxes).get(),
+        preprocess.crops(buffer_of(queue, pixels), fmt, boxes).get(),
+    )
+
+
+def test_wrong_boxes(queue):
+    preprocess, source = cb.Preprocessor(queue, SPEC), buffer_of(queue, PICTURE)
+    with pytest.raises(ValueError, match=r"\[N, 4\]"):
+        preprocess.crops(source, FORMAT, tensor_of(queue, np.zeros((2, 3, 4), "f")))
+    with pytest.raises(TypeError, match="float32"):
+        preprocess.crops(source, FORMAT, tensor_of(queue, np.zeros((3, 4))))
+    with pytest.raises(ValueError, match="one int32"):
+        preprocess.crops(
+            source,
+            FORMAT,
+            tensor_of(queue, np.zeros((3, 4), "f")),
+            count=tensor_of(queue, np.int64(1)),
+        )

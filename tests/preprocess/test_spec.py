@@ -1,0 +1,180 @@
+import json
+import pickle
+
+import numpy as np
+import pytest
+
+import clbridge as cb
+from tests.support.models import unary
+
+Spec = cb.PreprocessSpec
+IMAGENET = {"mean": (0.485, 0.456, 0.406), "std": (0.229, 0.224, 0.225)}
+STATISTICS = {"image_mean": list(IMAGENET["mean"]), "image_std": list(IMAGENET["std"])}
+PILLOW = {"antialias": True, "align": "center-floor"}
+CUBIC_CROP = {"fit": "crop", "interpolation": "cubic", "crop_fraction": 0.875, **IMAGENET, **PILLOW}
+DINO = {
+    "image_processor_type": "BitImageProcessor", "size": {"shortest_edge": 256}, "resample": 3,
+    "do_center_crop": True, "crop_size": {"height": 224, "width": 224}, "do_convert_rgb": True, **STATISTICS,
+}  # fmt: skip
+DETR = {
+    "image_processor_type": "DetrImageProcessor",
+    "size": {"shortest_edge": 800, "longest_edge": 1333},
+}
+TIMM = {"input_size": [3, 224, 224], "interpolation": "bicubic", "crop_pct": 0.95, **IMAGENET}
+
+
+def test_it_is_frozen_printable_and_picklable():
+    spec = Spec(8, 4, mean=np.float32([1, 2, 3]), dtype=np.float16, fit="LetterBox")
+    assert (
+        repr(spec) == "PreprocessSpec(8, 4, fit='letterbox', mean=(1.0, 2.0, 3.0), dtype='float16')"
+    )
+    assert {pickle.loads(pickle.dumps(spec)), eval(repr(spec), vars(cb))} == {spec}
+    with pytest.raises(AttributeError):
+        spec.width = 9
+
+
+@pytest.mark.parametrize(
+    ("keywords", "message"),
+    [
+        ({"width": 0}, "width must be at least 1"),
+        ({"height": 40000}, "at most 32768"),
+        ({"std": (1, 0, 1)}, "std must not be zero"),
+        ({"std": np.nan}, "std must be finite"),
+        ({"std": 1e-45}, "too large"),
+        ({"mean": (1, 2)}, "one a channel"),
+        ({"mean": (1, 2, 3), "channels": "gray"}, "one a channel"),
+        ({"interpolation": "lanczos"}, "'cubic'"),
+        ({"pad": 300}, "0..255"),
+        ({"dtype": "uint8"}, "scale=1"),
+        ({"dtype": "int8", "scale": 1, "zero_point": 128}, "at most 127"),
+        ({"zero_point": 3}, "integer dtype"),
+        ({"fit": "letterbox", "crop_fraction": 0.9}, "crops nothing"),
+        ({"fit": "crop", "crop_fraction": 0}, "between"),
+        ({"pad_multiple": 32}, "letterbox"),
+    ],
+)
+def test_refusals(keywords, message):
+    with pytest.raises(ValueError, match=message):
+        Spec(**{"width": 64, "height": 64} | keywords)
+
+
+@pytest.mark.parametrize(
+    ("config", "expected"),
+    [
+        (DINO, Spec(224, 224, **CUBIC_CROP)),
+        (
+            {
+                "feature_extractor_type": "ConvNextFeatureExtractor",
+                "size": 224,
+                "crop_pct": 0.875,
+                **STATISTICS,
+            },
+            Spec(224, 224, **CUBIC_CROP),
+        ),
+        (
+            {"image_processor_type": "ConvNextImageProcessor", "size": 384},
+            Spec(384, 384, interpolation="cubic", mean=0.5, std=0.5, **PILLOW),
+        ),
+        ({"do_resize": True, "size": 224}, Spec(224, 224, mean=0.5, std=0.5, **PILLOW)),
+        (
+            {"image_processor_type": "DeiTImageProcessorFast", **STATISTICS},
+            Spec(224, 224, **CUBIC_CROP | {"fit": "stretch"}),
+        ),
+        (
+            {
+                "size": {"height": 48, "width": 64},
+                "do_rescale": False,
+                "do_normalize": False,
+                "do_pad": False,
+            },
+            Spec(64, 48, scale=1, **PILLOW),
+        ),
+        (
+            {"pretrained_cfg": TIMM},
+            Spec(224, 224, **CUBIC_CROP | {"crop_fraction": 0.95, "align": "center"}),
+        ),
+        (
+            TIMM | {"crop_mode": "border", "crop_pct": 1.0},
+            Spec(
+                224,
+                224,
+                fit="letterbox",
+                interpolation="cubic",
+                antialias=True,
+                pad=(124, 116, 104),
+                **IMAGENET,
+            ),
+        ),
+    ],
+)
+def test_configs(config, expected):
+    assert Spec.from_config(config) == expected
+
+
+def test_a_config_gives_exactly_its_resize():
+    for crop, side in ((c, s) for c in range(200, 260) for s in range(c, 300)):
+        spec = Spec.from_config(DINO | {"size": {"shortest_edge": side}, "crop_size": crop})
+        assert spec.geometry(cb.FrameFormat("rgb", 500, 500)).content[2] == side
+
+
+@pytest.mark.parametrize(
+    ("config", "named"),
+    [
+        (DETR, "longest_edge"),
+        (DINO | {"resample": 1}, "'resample' is lanczos"),
+        (DINO | {"do_pad": True}, "'do_pad'"),
+        (DINO | {"do_resize": False}, "'do_resize'"),
+        (DINO | {"rescale_offset": True}, "'rescale_offset'"),
+        (DINO | {"crop_size": 300}, "'crop_size'"),
+        (
+            {
+                "image_processor_type": "NovelImageProcessor",
+                "size": 224,
+                "resample": 2,
+                **STATISTICS,
+            },
+            "'size'",
+        ),
+        (TIMM | {"interpolation": "lanczos"}, "'interpolation'"),
+        (TIMM | {"crop_mode": "border"}, "'crop_mode'"),
+        (TIMM | {"input_size": 224}, "malformed"),
+        ({"hidden_size": 768}, "neither"),
+    ],
+)
+def test_steps_that_cannot_be_honoured_are_named(config, named):
+    with pytest.raises(ValueError, match=named):
+        Spec.from_config(config)
+
+
+def test_keywords_replace_a_refused_step():
+    assert Spec.from_config(DETR, width=800, height=600, fit="stretch") == Spec(
+        800, 600, antialias=True, **IMAGENET
+    )
+
+
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16"])
+def test_files(tmp_path, encoding):
+    path = tmp_path / "preprocessor_config.json"
+    path.write_text(json.dumps(DINO, indent=2) + "\n\n", encoding, newline="\r\n")
+    assert Spec.from_config(path) == Spec.from_config(tmp_path) == Spec.from_config(DINO)
+    path.write_text("{", encoding)
+    with pytest.raises(ValueError, match=r"preprocessor_config\.json is not JSON"):
+        Spec.from_config(path)
+
+
+def test_from_a_model(queue):
+    def read(tensor, **keywords):
+        return Spec.from_model(cb.Session(queue, unary("Identity", tensor)), **keywords)
+
+    assert read("float16[N, 3, 48, 64]", fit="crop") == Spec(64, 48, dtype="float16", fit="crop")
+    assert read("uint8[1, 48, 64, 1]") == Spec(
+        64, 48, layout="nhwc", channels="gray", dtype="uint8", scale=1
+    )
+    assert read("float[1, 3, H, W]", width=8, height=4) == Spec(8, 4)
+    for tensor, message in (
+        ("float[1, 3, H, W]", "free width"),
+        ("float[1, 3, 8, 3]", "layout="),
+        ("float[4]", "four axes"),
+    ):
+        with pytest.raises(ValueError, match=message):
+            read(tensor)
