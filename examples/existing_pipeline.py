@@ -5,6 +5,8 @@
 A kernel draws a disc, a convolution finds its edge, and a second kernel counts the edge's pixels.
 """
 
+import warnings
+
 import numpy as np
 import onnx.parser
 import pyopencl as cl
@@ -65,4 +67,5 @@ def main() -> None:
 
 
 if __name__ == "__main__":
+    warnings.simplefilter("ignore", cl.CompilerWarning)  # Intel's compiler logs its progress.
     main()

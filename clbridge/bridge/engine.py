@@ -13,7 +13,7 @@ import pyopencl as cl
 
 from clbridge.bridge.binding import Binding
 from clbridge.bridge.plan import Call, Plan, Setting, WrongShape
-from clbridge.bridge.routes import Transfer
+from clbridge.bridge.routes import Transfer, repeated
 from clbridge.bridge.staging import Staging
 from clbridge.opencl.tensor import Tensor
 
@@ -55,12 +55,14 @@ class HostEngine:
                 results = plan.run(operands, wait)
             except WrongShape:
                 results = None
+            transfers = plan.transfers
             if results is None:
                 # Letting ONNX Runtime allocate shows the true shapes, or the true error.
                 call = self._check(key)
                 plan = Plan(self._setting, lane.binding, lane.staging, call, probing=True)
                 results = plan.run(operands[: len(call.inputs) + len(call.out)], [])
-            self.transfers = plan.transfers
+                transfers = tuple(map(repeated, transfers, plan.transfers))
+            self.transfers = transfers
             return results
         finally:
             self._idle.append(lane)

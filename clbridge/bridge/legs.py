@@ -10,7 +10,6 @@ import ctypes
 from collections.abc import Callable
 from typing import Any, TypeAlias
 
-import numpy as np
 import pyopencl as cl
 
 from clbridge.bridge import routes
@@ -47,9 +46,9 @@ class Leg:
 class HostLeg(Leg):
     """A NumPy input."""
 
-    def __init__(self, name: str, index: int, layout: Layout) -> None:
+    def __init__(self, staging: Staging, name: str, index: int, layout: Layout) -> None:
         super().__init__(name, index, layout)
-        self.packed = None if layout.dense else np.empty(layout.shape, layout.dtype)
+        self.packed = None if layout.dense else staging.host(name, layout)
         origin = layout.storage.origin + layout.offset
         self.point_at(origin if self.packed is None else address_of(self.packed))
 
@@ -98,7 +97,7 @@ class DeviceLeg(Leg):
             ends = (self._scratch._layout, layout) if inward else (layout, self._scratch._layout)
             self._copier = StridedCopy(info, f"The {direction} {name!r}", *ends)
             self.copy = self._pack if inward else self._unpack
-            self.copied_bytes += nbytes
+            self.copied_bytes += self._copier.copied_bytes
             layout = self._scratch._layout
         self._offset = layout.offset
 

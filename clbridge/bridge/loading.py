@@ -6,6 +6,7 @@ import contextlib
 import functools
 import os
 import threading
+import warnings
 import weakref
 from collections.abc import Mapping
 from dataclasses import dataclass
@@ -24,6 +25,7 @@ if TYPE_CHECKING:
 ModelSource: TypeAlias = "str | os.PathLike[str] | bytes | onnx.ModelProto"
 
 _STOP_SPINNING = "session.force_spinning_stop"
+_RECORD_NODES = "session.record_ep_graph_assignment_info"
 
 _options_lock = threading.Lock()
 # ONNX Runtime's options can be neither copied nor undone, so what went into them is remembered.
@@ -83,6 +85,8 @@ def load(
             f"{session.get_providers()[0]}. Its log has the cause, often a missing driver or "
             "library. To run on the CPU, pass provider='cpu'."
         )
+    if not provider.on_host:
+        _warn_if_idle(session, provider)
     signature = Signature(session, lambda name: name in (symbols() or ()))
     return Model(session, provider, signature, lengths)
 
@@ -112,11 +116,30 @@ def _configure(
     _applied[options] = dims, plugin
     if share_cores:
         # ONNX Runtime's threads otherwise spin long after a run, and starve the OpenCL driver's.
-        try:
-            options.get_session_config_entry(_STOP_SPINNING)
-        except RuntimeError:  # Not set by the caller.
-            options.add_session_config_entry(_STOP_SPINNING, "1")
+        _set_default(options, _STOP_SPINNING)
+    if not provider.on_host:
+        _set_default(options, _RECORD_NODES)
     return chosen
+
+
+def _set_default(options: Any, key: str) -> None:
+    try:
+        options.get_session_config_entry(key)
+    except RuntimeError:  # Not set by the caller.
+        options.add_session_config_entry(key, "1")
+
+
+def _warn_if_idle(session: Any, provider: providers.Provider) -> None:
+    try:
+        used = {part.ep_name for part in session.get_provider_graph_assignment_info()}
+    except Exception:  # The caller has turned the record off.
+        return
+    if used and provider.runtime_name not in used:
+        warnings.warn(
+            f"The {provider.name} provider took none of the model's nodes, so all run on the CPU.",
+            RuntimeWarning,
+            stacklevel=4,
+        )
 
 
 def _path_or_bytes(source: Any) -> Path | bytes:

@@ -14,7 +14,7 @@ from clbridge.bridge.signature import TensorInfo, fixed
 from clbridge.opencl import queues
 from clbridge.opencl.layout import Layout, Shape, check_disjoint, check_fits, host_layout
 from clbridge.opencl.tensor import Tensor, assemble
-from clbridge.opencl.wrapping import as_tensor, is_memory
+from clbridge.opencl.wrapping import as_tensor, is_memory, svm_behind
 
 # A key holds three items for each operand: its role, its name and its layout.
 _INPUT, _NUMPY, _OUT = "input", "numpy", "output"
@@ -53,7 +53,7 @@ class Operands:
         for role, given in ((_INPUT, inputs),) if out is None else ((_INPUT, inputs), (_OUT, out)):
             for name, value in given.items() if type(given) is dict else self._named(role, given):
                 if type(value) is not Tensor:
-                    if role is _INPUT and isinstance(value, _HOST_ARRAYS):
+                    if role is _INPUT and isinstance(value, _HOST_ARRAYS) and not svm_behind(value):
                         value = np.asarray(value)
                         key += _NUMPY, name, host_layout(value)
                         operands.append(value)

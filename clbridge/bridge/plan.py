@@ -80,7 +80,7 @@ class Plan:
         self._input_shapes = {name: layout.shape for name, layout in call.inputs.items()}
 
         self._inputs: list[Leg] = [
-            HostLeg(name, index, layout)
+            HostLeg(staging, name, index, layout)
             if name in call.numpy_inputs
             else DeviceLeg(self._queue, staging, setting.route, name, "input", index, layout)
             for index, (name, layout) in enumerate(call.inputs.items())
@@ -257,14 +257,20 @@ class Plan:
                     f"The output {name!r} came out with shape {shape}, but out has "
                     f"{operands[index].shape}. Leave it out if its shape depends on the data."
                 )
-        for name, index, shape, value in values:
-            dtype = setting.model.signature.outputs[name].dtype
-            if operands[index] is None:
-                operands[index] = empty(self._queue, shape, dtype, svm=setting.route == "svm")
-            nbytes = operands[index].nbytes
-            host = bytes_at(value.data_ptr(), nbytes) if nbytes else np.empty(0, np.uint8)
-            copied = store(self._queue, f"The output {name!r}", operands[index], host)
-            self._records["output", name] = self._record(name, "output", "staged", nbytes, copied)
+        try:
+            for name, index, shape, value in values:
+                dtype = setting.model.signature.outputs[name].dtype
+                if operands[index] is None:
+                    operands[index] = empty(self._queue, shape, dtype, svm=setting.route == "svm")
+                nbytes = operands[index].nbytes
+                host = bytes_at(value.data_ptr(), nbytes) if nbytes else np.empty(0, np.uint8)
+                copied = store(self._queue, f"The output {name!r}", operands[index], host)
+                self._records["output", name] = self._record(
+                    name, "output", "staged", nbytes, copied
+                )
+        finally:
+            # The transfers read ONNX Runtime's own memory, which goes with the binding.
+            enqueue_marker(self._queue, None).wait()
         self.transfers = tuple(self._records.values())
 
     def _unmap_all(self) -> None:

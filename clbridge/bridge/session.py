@@ -92,6 +92,8 @@ class Session:
         >>> session.run({"image": x}, out={"scores": buffer})
         """
         try:
+            if queues.held:
+                queues.release_finished()
             key, operands, wait = self._gather(inputs, out, wait_for)
             return self._engine.run(key, operands, wait)
         except cl.Error as error:

@@ -7,6 +7,7 @@ from typing import Any
 
 import numpy as np
 import pyopencl as cl
+from numpy.typing import NDArray
 
 from clbridge.opencl import memory
 from clbridge.opencl.layout import Layout
@@ -28,6 +29,11 @@ class Staging:
     def pinned(self, use: Hashable, nbytes: int) -> memory.Bytes:
         block: memory.Bytes = self._block(use, nbytes, lambda n: memory.pinned(self._info, n))
         return block[:nbytes]
+
+    def host(self, use: Hashable, like: Layout) -> NDArray[Any]:
+        """A dense array in plain host memory, with the shape and dtype of ``like``."""
+        block = self._block((use, "host"), like.nbytes, lambda n: np.empty(n, np.uint8))
+        return np.ndarray(like.shape, like.dtype, block)
 
     def scratch(self, use: Hashable, like: Layout, *, host: bool, svm: bool) -> Tensor:
         """A dense tensor with the shape and dtype of ``like``."""

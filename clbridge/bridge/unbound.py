@@ -11,7 +11,7 @@ from clbridge.bridge import routes
 from clbridge.bridge.legs import HostLeg, Leg
 from clbridge.opencl import memory
 from clbridge.opencl.layout import Layout
-from clbridge.opencl.queues import info_of
+from clbridge.opencl.queues import hold, info_of
 from clbridge.opencl.strided import StridedCopy
 from clbridge.opencl.tensor import Tensor, assemble, data_of, dependencies, record
 
@@ -21,7 +21,7 @@ def _writable_at_once(layout: Layout) -> bool:
 
 
 def store(queue: cl.CommandQueue, label: str, target: Tensor, host: memory.Bytes) -> int:
-    """Write dense host bytes to ``target``, and wait for that. Returns the bytes copied."""
+    """Enqueue a write of dense host bytes to ``target``. Returns the bytes that it copies."""
     if not host.size:
         return 0
     if _writable_at_once(target._layout):
@@ -34,9 +34,9 @@ def store(queue: cl.CommandQueue, label: str, target: Tensor, host: memory.Bytes
             unpack = StridedCopy(info_of(queue), label, target._layout, dense._layout)
             wait = dependencies(queue, [target])
             written = memory.write(queue, buffer, 0, host, wait)
+            hold(written, None)
             event = unpack(queue, data_of(target), buffer, [written])
         copied = 2 * host.size
-    event.wait()
     record(queue, event, wait, [target])
     return copied
 
@@ -66,3 +66,4 @@ class Forwarded:
         elif target.nbytes:
             host = np.ascontiguousarray(source).reshape(-1).view(np.uint8)
             store(self._queue, self._label, target, host)
+            target.finish()  # The caller is free to change its array after the run.

@@ -160,7 +160,8 @@ class Layout:
     nbytes: int
     start: int
     stop: int
-    #: Whether every element lies at a multiple of its size.
+    #: Whether every element lies at a multiple of its size, both on the host and in a copy of
+    #: the buffer that a GPU may keep.
     aligned: bool
     #: Whether it is aligned and in C order with no gaps, as ONNX Runtime needs it.
     dense: bool
@@ -176,7 +177,7 @@ def layout_of(storage: Storage, offset: int, shape: Shape, strides: Shape, dtype
         for length, stride, packed in zip(shape, strides, dense_strides(shape, size), strict=True)
         if length > 1
     ]
-    aligned = math.gcd(storage.origin + offset, *(stride for stride, _ in steps)) % size == 0
+    aligned = math.gcd(storage.origin, offset, *(stride for stride, _ in steps)) % size == 0
     dense = nbytes == 0 or (aligned and all(stride == packed for stride, packed in steps))
     start, stop = extent(offset, shape, strides, size)
     return Layout(storage, offset, shape, strides, dtype, nbytes, start, stop, aligned, dense)

@@ -64,6 +64,22 @@ def program(info: QueueInfo, files: tuple[str, ...], macros: Mapping[str, int]) 
     return _cached(info.context, info.device, files, options)
 
 
+def grouped(
+    info: QueueInfo,
+    files: tuple[str, ...],
+    macros: Mapping[str, int],
+    signatures: Mapping[str, str],
+) -> tuple[int, list[Kernel]]:
+    """Kernels that are compiled for one size of work group, GROUP, which they can all run with."""
+    group = info.group
+    while True:
+        built = program(info, files, {**macros, "GROUP": group})
+        kernels = [built.kernel(name, signature) for name, signature in signatures.items()]
+        if (most := min(kernel.group for kernel in kernels)) >= group:
+            return group, kernels
+        group = most
+
+
 @functools.lru_cache(maxsize=MAX_PROGRAMS)
 def _cached(
     context: cl.Context, device: cl.Device, files: tuple[str, ...], options: tuple[str, ...]

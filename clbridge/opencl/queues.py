@@ -24,7 +24,8 @@ _ATTRIBUTE = "_clbridge"
 enqueue_marker = getattr(cl._cl, "_enqueue_marker_with_wait_list", cl.enqueue_marker)
 
 _events_lock = threading.RLock()
-_held: collections.deque[tuple[cl.Event, object]] = collections.deque()
+#: What commands that may still be running need. Later calls let go of it.
+held: collections.deque[tuple[cl.Event, object]] = collections.deque()
 
 
 class QueueInfo:
@@ -46,7 +47,7 @@ class QueueInfo:
         self.max_allocation = device.max_mem_alloc_size
         self.compute_units = device.max_compute_units
         largest = min(device.max_work_group_size, device.max_work_item_sizes[0], 128)
-        #: A work-group size, a power of two, that any of the kernels can be launched with.
+        #: The size of a work group, a power of two, unless a kernel needs a smaller one.
         self.group = 1 << largest.bit_length() - 1
         self.svm = drivers.svm_capabilities(device)
         #: Whether even a coarse-grained allocation is coherent without a map.
@@ -114,27 +115,32 @@ def supersede(events: list[cl.Event], event: cl.Event, earlier: list[cl.Event]) 
     ``Array.add_event`` is no use here: it blocks once its list is long.
     """
     with _events_lock:
-        kept = [] if events == earlier else [e for e in events if e not in earlier]
-        # A dropped host transfer waits in its destructor: that must happen outside the lock.
-        dropped, events[:] = events[:], [*kept, event]
-    del dropped
+        before = events[:]
+        events[:] = (
+            [event] if before == earlier else [*(e for e in before if e not in earlier), event]
+        )
+    for old in before:
+        # The event of a host transfer waits in its destructor, and holds the GIL meanwhile.
+        if isinstance(old, cl.NannyEvent):
+            hold(old, None)
 
 
 def hold(event: cl.Event, memory: object) -> None:
-    """Keep borrowed memory alive until ``event`` is over."""
+    """Keep borrowed memory, and the event itself, alive until ``event`` is over."""
     release_finished()
-    _held.append((event, memory))
+    if event.command_execution_status > _COMPLETE:
+        held.append((event, memory))
 
 
 def release_finished() -> None:
     """Let go of the borrowed memory whose commands are over."""
-    for _ in range(len(_held)):
+    for _ in range(len(held)):
         try:
-            entry = _held.popleft()
+            entry = held.popleft()
         except IndexError:  # Another thread got there first.
             return
         if entry[0].command_execution_status > _COMPLETE:
-            _held.append(entry)
+            held.append(entry)
 
 
 class Lease:
@@ -150,10 +156,10 @@ class Lease:
             # An idle queue answers at once. A busy one is not waited for: it could be waiting
             # for this very thread.
             release_finished()
-            deadline = time.perf_counter() + (0 if _held else 0.002)
+            deadline = time.perf_counter() + (0 if held else 0.002)
             while marker.command_execution_status > _COMPLETE:
                 if time.perf_counter() > deadline:
-                    _held.append((marker, self.owner))
+                    held.append((marker, self.owner))
                     return
                 time.sleep(0)
         except (cl.Error, AttributeError, TypeError):  # The driver or Python is shutting down.

@@ -10,9 +10,9 @@ import numpy as np
 import pyopencl as cl
 
 from clbridge.opencl import programs
-from clbridge.opencl.layout import Layout, Memory, check_kernel_access
-from clbridge.opencl.memory import Wait
-from clbridge.opencl.queues import QueueInfo
+from clbridge.opencl.layout import KERNEL_UNREADABLE, Layout, Memory, check_kernel_access
+from clbridge.opencl.memory import Wait, scratch
+from clbridge.opencl.queues import QueueInfo, after_queue
 
 _AXES = 8  # As in copy.cl.
 
@@ -38,16 +38,22 @@ class StridedCopy:
         (run, _, _), *axes = _merged_axes(target, source)
         self._nbytes = run
         self._kernel: programs.Kernel | None = None
+        self._relayed: tuple[int, int] | None = None
+        self.copied_bytes = source.nbytes
         # Oclgrind and some drivers take a copy within one buffer for an overlap.
         if not (
             axes or target.storage.svm or source.storage.svm or target.storage is source.storage
         ):
             return
-        check_kernel_access(label, source, write=False)
         check_kernel_access(label, target, write=True)
+        if source.storage.flags & KERNEL_UNREADABLE:
+            # A kernel may not read a WRITE_ONLY buffer, but it may read a copy of its bytes.
+            start = source.start // 16 * 16
+            self._relayed = start, source.stop - start
+            self.copied_bytes += source.stop - start
 
         # Each work item moves the widest word that every address is a multiple of.
-        starts = (t.storage.origin + t.offset for t in (target, source))
+        starts = (start for t in (target, source) for start in (t.storage.origin, t.offset))
         word = math.gcd(16, run, *starts, *(stride for axis in axes for stride in axis[1:]))
         if run > word or not axes:
             axes.insert(0, (run // word, word, word))
@@ -72,12 +78,20 @@ class StridedCopy:
     ) -> cl.Event:
         to, of = self._offsets
         if self._kernel is None:
-            copy: Any = cl.enqueue_copy
-            event: cl.Event = copy(
-                queue, target, source,
-                dst_offset=to, src_offset=of, byte_count=self._nbytes, wait_for=wait,
-            )  # fmt: skip
-            return event
+            return _copy_bytes(queue, target, to, source, of, self._nbytes, wait)
+        if self._relayed is None:
+            return self._launch(queue, target, to, source, of, wait)
+        start, size = self._relayed
+        with scratch(queue, "relay", size) as relay:
+            copied = _copy_bytes(
+                queue, relay, 0, source, start, size, after_queue(queue, wait or [])
+            )
+            return self._launch(queue, target, to, relay, of - start, [copied])
+
+    def _launch(
+        self, queue: cl.CommandQueue, target: Memory, to: int, source: Memory, of: int, wait: Wait
+    ) -> cl.Event:
+        assert self._kernel is not None
         for index in itertools.product(*(range(length) for length, _, _ in self._outer)):
             event = self._kernel(
                 queue, self._grid, self._group,
@@ -87,3 +101,12 @@ class StridedCopy:
             )  # fmt: skip
             wait = [event]
         return event
+
+
+def _copy_bytes(
+    queue: cl.CommandQueue, target: Any, to: int, source: Any, of: int, size: int, wait: Wait
+) -> cl.Event:
+    event: cl.Event = cl.enqueue_copy(
+        queue, target, source, dst_offset=to, src_offset=of, byte_count=size, wait_for=wait
+    )
+    return event

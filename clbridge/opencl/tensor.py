@@ -6,7 +6,7 @@ import contextlib
 import functools
 import math
 from collections.abc import Iterator
-from typing import Any, Literal, Self
+from typing import Any, Literal, NoReturn, Self
 
 import numpy as np
 import pyopencl as cl
@@ -18,6 +18,7 @@ from clbridge.opencl import capsules, memory, queues
 from clbridge.opencl.layout import (
     HOST_UNREADABLE,
     HOST_UNWRITABLE,
+    IMMUTABLE,
     DType,
     Layout,
     Memory,
@@ -136,11 +137,8 @@ class Tensor(Array):
         queue, layout = self._checked(queue)
         if ary is None:
             ary = np.empty(self.shape, self.dtype)
-        elif (ary.size, ary.dtype) != (self.size, self.dtype):
-            raise TypeError(
-                f"ary must be {self.dtype}{list(self.shape)}, got {ary.dtype}{list(ary.shape)}"
-            )
-        elif not ary.flags.c_contiguous:
+        self._check_like(ary)
+        if not ary.flags.c_contiguous:
             return super()._get(queue, ary, async_)  # type: ignore[no-any-return]
         readable = layout.dense and not layout.storage.flags & HOST_UNREADABLE
         source = self if readable else self.copy(queue)
@@ -159,6 +157,36 @@ class Tensor(Array):
         except cl.Error as error:
             raise queues.driver_error("reading a tensor", error) from error
         return ary, event
+
+    def set(
+        self, ary: NDArray[Any], queue: cl.CommandQueue | None = None, async_: bool = False
+    ) -> None:
+        """Write ``ary`` to a contiguous tensor, after its events and its queue's earlier work."""
+        queue, layout = self._checked(queue)
+        if not (layout.dense and layout.nbytes and ary.flags.c_contiguous):
+            super().set(ary, queue, async_)
+            return
+        self._check_like(ary)
+        try:
+            wait = dependencies(queue, [self])
+            event = memory.write(
+                queue, data_of(self), self.offset, ary.reshape(-1).view(np.uint8), wait
+            )
+            if not async_:
+                event.wait()
+            record(queue, event, wait, [self])
+        except cl.Error as error:
+            raise queues.driver_error("writing a tensor", error) from error
+
+    def _check_like(self, ary: NDArray[Any]) -> None:
+        if (ary.size, ary.dtype) != (self.size, self.dtype):
+            raise TypeError(
+                f"ary must be {self.dtype}{list(self.shape)}, got {ary.dtype}{list(ary.shape)}"
+            )
+
+    def __array__(self, dtype: Any = None, copy: Any = None) -> NoReturn:
+        # NumPy would otherwise build an array of objects, one tensor for each element.
+        raise TypeError("A Tensor is OpenCL memory. Use get() for a copy, or map() for a view.")
 
     def finish(self) -> None:
         """Block until the tensor's events are done."""
@@ -224,6 +252,27 @@ class Tensor(Array):
         return capsules.export(
             (buffer, tensor), handle, device, layout, max_version, copied=tensor is not self
         )
+
+
+def _refusing_read_only(method: Any) -> Any:
+    @functools.wraps(method)
+    def checked(self: Tensor, *arguments: Any, **keywords: Any) -> Any:
+        if self._storage.flags & IMMUTABLE == IMMUTABLE:
+            raise ValueError("The tensor is in read-only memory. Change a copy() of it.")
+        return method(self, *arguments, **keywords)
+
+    return checked
+
+
+# A CPU driver would write to read-only host memory all the same, or crash trying.
+for _name in (
+    "fill",
+    "set",
+    "setitem",
+    *(f"__i{op}__" for op in ["add", "sub", "mul", "truediv", "and", "or", "xor"]),
+):
+    if hasattr(Tensor, _name):
+        setattr(Tensor, _name, _refusing_read_only(getattr(Tensor, _name)))
 
 
 def data_of(tensor: Tensor) -> Memory:

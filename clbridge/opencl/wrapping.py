@@ -59,7 +59,8 @@ def wrap(
     dtype = base.dtype if dtype is None else _numeric(dtype)
     shape = None if shape is None else _lengths(shape)
     if strides is not None:
-        strides = tuple(integer("a stride", stride) for stride in strides)
+        given = strides if isinstance(strides, Iterable) else [strides]
+        strides = tuple(integer("a stride", stride) for stride in given)
         if shape is None or len(strides) != len(shape):
             raise ValueError(f"strides {strides} need a shape with as many axes, got {shape}")
     elif not offset and dtype == base.dtype and shape in (None, base.shape):
@@ -103,6 +104,8 @@ def wrap(
 
 
 def _lengths(shape: Any) -> Shape:
+    if isinstance(shape, str | type | np.dtype):
+        raise TypeError(f"shape is {shape!r}. The shape comes before the dtype: or pass dtype=.")
     lengths = shape if isinstance(shape, Iterable) else [shape]
     return tuple(integer("a length in shape", length, 0) for length in lengths)
 
@@ -162,13 +165,15 @@ def as_tensor(
         return assemble(queue, source, (source.size,) if shape is None else shape, dtype)
     array = source.mem if isinstance(source, cl.SVM) else source
     if isinstance(array, np.ndarray):
-        allocation = _svm_behind(array) or (source if array is not source else None)
+        allocation = svm_behind(array) or (source if array is not source else None)
         if allocation is not None:
             offset = address_of(array) - allocation.svm_ptr
             return assemble(queue, allocation, array.shape, array.dtype, offset, array.strides)
     cure = ""
     if isinstance(source, int):
         cure = " For a cl_mem handle, pass cl.Buffer.from_int_ptr(handle)."
+    elif isinstance(source, float | list):
+        cure = " Make plain numbers a NumPy array of the right dtype first."
     elif hasattr(source, "__dlpack__"):
         cure = " For host memory, use clbridge.from_dlpack(queue, array)."
     raise TypeError(
@@ -177,7 +182,7 @@ def as_tensor(
     )
 
 
-def _svm_behind(array: NDArray[Any]) -> cl.SVMPointer | None:
+def svm_behind(array: object) -> cl.SVMPointer | None:
     """The allocation behind an array from ``cl.svm_empty`` and its kin."""
     base: Any = array
     while isinstance(base, np.ndarray):

@@ -18,6 +18,8 @@ FLOAT32, FLOAT16, INT32 = map(np.dtype, ("float32", "float16", "int32"))
 
 def queue_of(x: Any, label: str) -> cl.CommandQueue:
     queue = getattr(x, "queue", None)
+    if isinstance(x, dict):
+        raise TypeError(f"{label} is a dict. Pick one output by name: {', '.join(map(repr, x))}.")
     if not isinstance(queue, cl.CommandQueue):
         raise TypeError(
             f"{label} must be a Tensor or a pyopencl Array with a queue, got {type(x).__name__}. "

@@ -16,6 +16,7 @@ from clbridge.opencl.tensor import Tensor, dependencies, record
 from clbridge.opencl.wrapping import Source
 from clbridge.postprocess.operands import FLOAT16, FLOAT32, INT32, floats, queue_of
 
+_FILES = ("lanes.cl", "keys.cl", "topk.cl")
 _SIGNATURE = "pllllliiipplpl"
 
 
@@ -63,13 +64,11 @@ def topk(
             dependencies(queue, operands, wait_for)
             return values, indices
 
-        macros = {"LANES": 16 if cpu else 1, "HALF": scores.dtype == FLOAT16, "GROUP": info.group}
-        kernel = programs.program(info, ("lanes.cl", "keys.cl", "topk.cl"), macros).kernel(
-            "topk", _SIGNATURE + "l" * cpu
-        )
+        macros = {"LANES": 16 if cpu else 1, "HALF": scores.dtype == FLOAT16}
+        group, (kernel,) = programs.grouped(info, _FILES, macros, {"topk": _SIGNATURE + "l" * cpu})
         *loops, outer, inner = _row_axes(scores._layout)
         rows = outer[0] * inner[0]
-        group = min(max(1, rows // (16 * info.compute_units)), kernel.group) if cpu else info.group
+        group = min(max(1, rows // (16 * info.compute_units)), group) if cpu else group
         grid = programs.round_up(rows, group) if cpu else rows * group
         with memory.scratch(queue, "topk", 8 * rows * k) as keys:
             wait = after = dependencies(queue, operands, wait_for)

@@ -229,7 +229,7 @@ def model_fields(source: Any, overrides: Fields) -> Fields:
         raise TypeError(
             f"model must be a Session or one of its inputs, got {type(source).__name__}"
         )
-    shape, label = source.shape or (), f"The input {source.name!r} ({source})"
+    shape, label = list(source.shape or ()), f"The input {source.name!r} ({source})"
     if len(shape) != 4:
         raise ValueError(f"{label} is not a batch of images, which has four axes")
     layouts = [name for name, axis in (("nchw", 1), ("nhwc", 3)) if shape[axis] in (1, 3)]

@@ -39,7 +39,7 @@ def read_boxes(queue: cl.CommandQueue, boxes: Any, count: Any) -> list[Tensor]:
         raise ValueError(f"boxes must be corners of shape [N, 4] or [1, N, 4], got {shape}")
     if count is not None:
         found["count"] = number = as_tensor(queue, count, "count", (1,), np.dtype(np.int32))
-        if (number.size, number.dtype) != (1, np.int32):
+        if number.size != 1 or number.dtype != np.int32:
             raise ValueError(f"count must be one int32, got {number.dtype}{list(number.shape)}")
     for label, tensor in found.items():
         check_fits(label, tensor._layout, info_of(queue).context_handle)

@@ -12,7 +12,7 @@ import pyopencl as cl
 from clbridge.frames.format import FrameFormat, pixels_of, planes_of
 from clbridge.opencl import memory
 from clbridge.opencl.layout import Layout, check_disjoint, check_kernel_access
-from clbridge.opencl.queues import info_of
+from clbridge.opencl.queues import after_queue, info_of
 from clbridge.opencl.tensor import Tensor
 from clbridge.opencl.wrapping import Source, as_tensor
 from clbridge.preprocess.images import ImageFrame, image_frame
@@ -76,21 +76,11 @@ class Frame:
                 )
                 for i, plane in enumerate(planes)
             ]
-            if not info_of(queue).in_order:
-                wait = [*(wait or ()), cl.enqueue_marker(queue)]
+            wait = after_queue(queue, wait or [])
             for buffer, plane, (image, top) in zip(buffers, planes, frame.planes, strict=True):
                 region = plane.row_bytes // image.element_size, plane.rows
-                wait = [
-                    cl.enqueue_copy(
-                        queue,
-                        buffer,
-                        image,
-                        offset=0,
-                        origin=(0, top),
-                        region=region,
-                        wait_for=wait,
-                    )
-                ]  # type: ignore[call-overload]
+                where: Any = {"offset": 0, "origin": (0, top), "region": region}
+                wait = [cl.enqueue_copy(queue, buffer, image, **where, wait_for=wait)]
             for source in kernel_sources(pixels_of(self.fmt)):
                 plane, flipped = planes[source.plane], self.fmt.bottom_up
                 start = source.at + flipped * (plane.rows - 1) * plane.pitch

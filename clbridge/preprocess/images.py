@@ -13,8 +13,10 @@ from clbridge.preprocess.macros import sources_of
 
 _ORDER, _TYPE = cl.channel_order, cl.channel_type
 _CHANNELS: dict[Any, int] = {
-    _ORDER.R: 1, _ORDER.LUMINANCE: 1, _ORDER.INTENSITY: 1, _ORDER.RG: 2, _ORDER.RGBA: 4, _ORDER.BGRA: 4,
-}  # fmt: skip
+    **dict.fromkeys((_ORDER.R, _ORDER.LUMINANCE, _ORDER.INTENSITY), 1),
+    _ORDER.RG: 2,
+    **dict.fromkeys((_ORDER.RGBA, _ORDER.BGRA), 4),
+}
 # The samples that each type holds, and frame_read.cl's IMAGE for it.
 _SAMPLES: dict[Any, tuple[str, int]] = {
     _TYPE.UNORM_INT8: ("uint8", 1),
@@ -47,7 +49,7 @@ def image_frame(
     stacked = len(images) == 1 and len(planes) > 1
     if len(images) != len(planes) and not (stacked and len({p.row_bytes for p in planes}) == 1):
         raise ValueError(
-            f"{label} needs an image for each of {fmt.name}'s {len(planes)} planes, got {len(images)}"
+            f"{label} has {len(images)} images, but {fmt.name} has {len(planes)} planes"
         )
     found, texels, top = [], [], 0
     for index, plane in enumerate(planes):

@@ -69,7 +69,7 @@ class Preprocessor:
             }
             if len(sizes) > 1:
                 raise ValueError(
-                    f"With pad_multiple these frames give tensors of different sizes, {sorted(sizes)}. "
+                    f"With pad_multiple these frames give different sizes, {sorted(sizes)}. "
                     "Leave pad_multiple out for a mixed batch."
                 )
             shape = tensor_shape(self._spec, len(frames), sizes.pop())

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import dataclasses
+import math
 
 import numpy as np
 
@@ -49,7 +50,7 @@ def locate(fmt: FrameFormat, given: tuple[Layout, ...], context: int, label: str
                 f"{plane.offset}), but has only {layout.nbytes}. Check {fmt!r}."
             )
         start, pitch = layout.offset + plane.offset, plane.pitch
-        if (layout.storage.origin + start) % pixels.sample_bytes or pitch % pixels.sample_bytes:
+        if math.gcd(layout.storage.origin, start, pitch) % pixels.sample_bytes:
             raise ValueError(f"{name} is not aligned to its {pixels.sample_bytes}-byte samples")
         if fmt.bottom_up:
             start, pitch = start + (plane.rows - 1) * pitch, -pitch

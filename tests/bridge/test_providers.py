@@ -64,7 +64,8 @@ def test_a_device_provider_sees_new_contents_and_owns_up_to_its_copies(queue, ro
 
 
 def test_changing_shapes_on_a_device_provider(queue, webgpu):
-    session = webgpu(model(NONZERO))
+    with pytest.warns(RuntimeWarning, match="all run on the CPU"):
+        session = webgpu(model(NONZERO))
     for values in ([1, 0, 0], [1, 0, 0], [1, 1, 0], [0, 0, 0]):
         assert session.run(np.float32(values))["y"].get().tolist() == [
             np.flatnonzero(values).tolist()

@@ -1,5 +1,6 @@
 """Which route a tensor takes, and whether the records tell the truth."""
 
+import tracemalloc
 from types import SimpleNamespace
 
 import numpy as np
@@ -11,7 +12,7 @@ from clbridge.bridge import binding, routes
 from clbridge.opencl import drivers, queues
 from tests.support import machine
 from tests.support.memory import F, contents, tensor_of
-from tests.support.models import model, unary
+from tests.support.models import NONZERO, model, unary
 
 ONES = np.ones(4, np.float32)
 TWO = "(float[4] a, float[4] b) => (float[4] s, float[4] p) { s = Add(a, b)  p = Mul(a, b) }"
@@ -148,3 +149,29 @@ def test_copies_inside_the_driver_of_an_integrated_gpu(vendor, flags, origin, co
     info = SimpleNamespace(cpu=False, unified=True, device=SimpleNamespace(vendor_id=vendor))
     storage = SimpleNamespace(svm=False, flags=flags, origin=origin, size=4096)
     assert routes.map_copies(info, storage) is copies
+
+
+def test_an_array_in_svm_is_not_taken_for_host_memory(queue):
+    machine.need_svm(queue)
+    session, array = cb.Session(queue, unary("Neg")), cl.csvm_empty(queue.context, 4, np.float32)
+    cl.enqueue_copy(queue, cl.SVM(array), ONES)
+    assert session.run(array)["y"].get().tolist() == [-1] * 4
+    assert session.transfers[0].route == "svm"
+
+
+def test_a_repeated_run_counts_its_inputs_twice(queue):
+    session = cb.Session(queue, model(NONZERO), route="staged")
+    for values, copied in (([1, 0, 0], 12), ([1, 1, 0], 24), ([1, 1, 1], 12)):
+        session.run(tensor_of(queue, np.float32(values)))
+        assert session.transfers[0].copied_bytes == copied
+
+
+def test_strided_numpy_inputs_share_one_block(queue):
+    session, pictures = cb.Session(queue, unary("Neg", "float[A, B]")), np.ones((20, 300, 200), "f")
+    out = session.run(pictures[0].T)
+    tracemalloc.start()
+    for picture in pictures:
+        session.run(picture.T, out=out)
+    grown, _ = tracemalloc.get_traced_memory()
+    tracemalloc.stop()
+    assert grown < 2 * pictures[0].nbytes

@@ -144,6 +144,15 @@ def test_read_only_memory_stays_read_only(queue):
     tensor = cb.from_dlpack(queue, array)
     with tensor.map() as view:
         assert not view.flags.writeable
+    for change in (
+        lambda: tensor.fill(1),
+        lambda: tensor[1].__imul__(2),
+        lambda: tensor.set(VALUES),
+    ):
+        with pytest.raises(ValueError, match="read-only"):
+            change()
+    with pytest.raises(ValueError, match="read-only"):
+        tensor[0] = 1
     with pytest.raises(BufferError, match="read-only"):
         tensor.__dlpack__()
 

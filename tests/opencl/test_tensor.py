@@ -1,4 +1,6 @@
+import faulthandler
 import gc
+import sys
 
 import numpy as np
 import pyopencl as cl
@@ -150,6 +152,7 @@ def test_memory_that_the_host_may_not_touch(queue):
         ((2, "float32"), {"strides": (-4,)}, ValueError, "starts before"),
         ((2**70, "uint8"), {}, ValueError, "too big"),
         ((-1,), {}, ValueError, "at least 0"),
+        (("float32",), {}, TypeError, "dtype="),
         ((2.5,), {}, TypeError, "integer"),
         ((2,), {"offset": -1}, ValueError, "offset"),
         (((2, 2),), {"strides": (4,)}, ValueError, "as many axes"),
@@ -177,3 +180,43 @@ def test_wrong_sources_are_refused(queue):
     other = cl.Context([queue.device])
     with pytest.raises(ValueError, match="another OpenCL context"):
         cb.wrap(queue, cl.Buffer(other, F.READ_WRITE, 4))
+
+
+def test_a_pending_upload_does_not_make_a_call_block(queue):
+    gate = cl.UserEvent(queue.context)
+    cl.enqueue_marker(queue, wait_for=[gate])
+    array = cla.to_device(queue, VALUES, async_=True)
+    # The fault would be a hang that holds the GIL.
+    faulthandler.dump_traceback_later(60, exit=True, file=sys.__stderr__)
+    copy = cb.wrap(queue, array).copy()
+    faulthandler.cancel_dump_traceback_later()
+    gate.set_status(cl.command_execution_status.COMPLETE)
+    assert_array_equal(copy.get(), VALUES)
+
+
+@pytest.mark.kernels
+def test_words_are_aligned_in_the_devices_own_copy_of_host_memory(queue):
+    for skipped in range(4):
+        view = cb.from_dlpack(queue, VALUES.copy()[skipped:])[3:35].reshape(4, 8)[:, :4]
+        assert_array_equal(view.get(), VALUES[skipped:][3:35].reshape(4, 8)[:, :4])
+
+
+@pytest.mark.kernels
+def test_a_strided_view_of_what_kernels_may_only_write(either_queue):
+    assert_array_equal(
+        tensor_of(either_queue, VALUES, F.WRITE_ONLY)[41:6:-2].get(), VALUES[41:6:-2]
+    )
+
+
+def test_set_at_an_offset_of_svm(queue):
+    machine.need_svm(queue)
+    tensor = cb.wrap(queue, cl.csvm_empty(queue.context, 64, np.float32))
+    tensor[2:].set(VALUES[2:])
+    assert_array_equal(tensor.get()[2:], VALUES[2:])
+
+
+def test_numpy_does_not_take_it_for_a_list(queue):
+    tensor = tensor_of(queue, VALUES)
+    with pytest.raises(TypeError, match="get"):
+        np.asarray(tensor)
+    assert_array_equal((np.float32(2) * tensor).get(), 2 * VALUES)

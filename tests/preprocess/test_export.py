@@ -54,7 +54,7 @@ def test_it_matches_the_kernel_on_the_same_buffer(queue):
 @pytest.mark.parametrize(("opset", "ir"), [(7, 3), (9, 4), (11, 6), (13, 7), (21, 10)])
 def test_in_front_of_a_model_of_any_age(opset, ir):
     inner = model(
-        "(float[N, 3, 6, 8] frame, float[1] w = {2}) => (float[N, 3, 6, 8] y) { y = Mul(frame, w) }",
+        "(float[N, 3, 6, 8] frame, float[1] w = {2}) => (float[N,3,6,8] y) { y = Mul(frame, w) }",
         opset,
         ir,
     )

@@ -14,7 +14,8 @@ PILLOW = {"antialias": True, "align": "center-floor"}
 CUBIC_CROP = {"fit": "crop", "interpolation": "cubic", "crop_fraction": 0.875, **IMAGENET, **PILLOW}
 DINO = {
     "image_processor_type": "BitImageProcessor", "size": {"shortest_edge": 256}, "resample": 3,
-    "do_center_crop": True, "crop_size": {"height": 224, "width": 224}, "do_convert_rgb": True, **STATISTICS,
+    "do_center_crop": True, "crop_size": {"height": 224, "width": 224},
+    "do_convert_rgb": True, **STATISTICS,
 }  # fmt: skip
 DETR = {
     "image_processor_type": "DetrImageProcessor",

@@ -6,6 +6,7 @@ the unmap. A kernel on a mapped buffer is a fault, and so is a copy on one mappe
 """
 
 import collections
+import contextlib
 import weakref
 
 import numpy as np
@@ -16,8 +17,9 @@ _WRITES = cl.map_flags.WRITE | cl.map_flags.WRITE_INVALIDATE_REGION
 
 
 def _root(memory):
-    parent = memory.associated_memobject if memory.offset else None
-    return (memory if parent is None else parent).int_ptr
+    with contextlib.suppress(cl.Error):  # Intel's runtime can name an invalid parent.
+        return (memory.associated_memobject or memory).int_ptr
+    return memory.int_ptr
 
 
 class _Mapping:
