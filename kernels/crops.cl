@@ -218,14 +218,12 @@ INLINE integer stored_position(span s, integer position)
 
 #if LANES == 1
 #define FIRST_LANE(vector) (vector)
-#define LAST_LANE(vector) (vector)
 #else
 #define FIRST_LANE(vector) (vector).s0
-#define LAST_LANE(vector) (vector).sf
 #endif
 
 INLINE colour filter_crop(TAKE_FRAME, span x, span y, int2 taps, integer left, real phase_x,
-                          int top, float phase_y, int first, int windows)
+                          int top, float phase_y, int2 first, int windows)
 {
     colour sum = BLACK;
     real total = (real)0.0f;
@@ -265,7 +263,7 @@ kernel void crops(global const crop_plan *p, global uchar *out, long out_offset,
     if (find_result(&c, &u, &v)) {
         float phase_x, phase_y;
         const int left = first_tap(x, u, &phase_x), top = first_tap(y, v, &phase_y);
-        const colour value = filter_crop(GIVE_FRAME(&f), x, y, taps, left, phase_x, top, phase_y, 0, 0);
+        const colour value = filter_crop(GIVE_FRAME(&f), x, y, taps, left, phase_x, top, phase_y, (int2)0, 0);
         write_results(&c, u, v, finish(&f, &c, value));
     }
 #else
@@ -281,10 +279,9 @@ kernel void crops(global const crop_plan *p, global uchar *out, long out_offset,
             lefts[i] = first_tap(x, LESSER(u + i, count_u(&c) - 1), phases_x + i);
         const int16 left = vload16(0, lefts);
         const float16 phase = vload16(0, phases_x);
-        const int a = FIRST_LANE(stored_position(x, left));
-        const int b = LAST_LANE(stored_position(x, left + taps.x - 1));
-        const int first = LESSER(a, b);
-        const bool near = fits_windows(&f, first, GREATER(a, b), 2);
+        const int2 a = stored_position(x, left).s08, b = stored_position(x, left + taps.x - 1).s7f;
+        const int2 first = LESSER(a, b), last = GREATER(a, b);
+        const bool near = fits_windows(&f, first.lo, last.lo, 2) && fits_windows(&f, first.hi, last.hi, 2);
         for (int j = 0; j < rows; j++) {
             const colour value = near ? filter_crop(&f, x, y, taps, left, phase, tops[j], phases_y[j], first, 2)
                                       : filter_crop(&f, x, y, taps, left, phase, tops[j], phases_y[j], first, 0);

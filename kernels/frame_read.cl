@@ -98,7 +98,7 @@ typedef float sample;
 
 typedef global const uchar *unit;
 
-INLINE unit read_unit(const frame *f, int source, int x, int y, int first, int windows)
+INLINE unit read_unit(const frame *f, int source, int x, int y, int2 first, int windows)
 {
     return row_of(f, source, y) + (source ? (x >> SUB_X) * STEP1 : x * STEP0);
 }
@@ -126,15 +126,15 @@ INLINE int bytes_of(int source, int first, int last)
 
 INLINE bool fits_windows(const frame *f, int first, int last, int windows)
 {
-    return GREATER(bytes_of(0, first, last), bytes_of(1, first, last)) <= 64 * windows
-           && LESSER(bytes_of(0, 0, f->width - 1), bytes_of(1, 0, f->width - 1)) >= 64 * windows;
+    return GREATER(bytes_of(0, first, last), bytes_of(1, first, last)) <= WINDOW * windows
+           && LESSER(bytes_of(0, 0, f->width - 1), bytes_of(1, 0, f->width - 1)) >= WINDOW * windows;
 }
 
-INLINE unit read_unit(const frame *f, int source, int16 x, int y, int first, int windows)
+INLINE unit read_unit(const frame *f, int source, int16 x, int y, int2 first, int windows)
 {
     const int step = source ? STEP1 : STEP0, sub = source ? SUB_X : 0;
     const int size = bytes_of(source, 0, f->width - 1);
-    return gather(row_of(f, source, y), size, step, x >> sub, first >> sub, windows);
+    return gather(row_of(f, source, y), size, step, x >> sub, (int2)(first.lo >> sub, first.hi >> sub), windows);
 }
 
 INLINE float16 component(unit words, int at)
@@ -150,7 +150,7 @@ INLINE float16 component(unit words, int at)
 
 // The pixels at columns x of row y. `first` and `windows` are as for gather(). Only YUV is
 // brought to 0..255 here: for the rest that is one factor, which finish() applies once.
-INLINE colour read_pixels(TAKE_FRAME, integer x, int y, int first, int windows)
+INLINE colour read_pixels(TAKE_FRAME, integer x, int y, int2 first, int windows)
 {
 #if IMAGE
     const real c0 = read_sample(image0, f, 0, AT0, x, y);

@@ -25,7 +25,8 @@ INLINE global const float *weights(global const plan *p, axis a)
     return (global const float *)p + a.weights;
 }
 
-#define PLAN_PARAMETERS global const plan *p, global uchar *out, long out_offset, FRAME_PARAMETERS
+#define PLAN_PARAMETERS \
+    global const plan *restrict p, global uchar *restrict out, long out_offset, FRAME_PARAMETERS
 
 #define OPEN_PLAN(f, c)                                                         \
     const frame f = FRAME(p->frame_width, p->decode);                           \

@@ -5,34 +5,43 @@
 // LINE  the pixels that the line holds; the taps of any 16 neighbouring results must fit in it
 
 // Packed RGB is blended as it lies. Anything else is decoded, and interleaved as four floats.
-#define RAW (COMPONENTS == 3 && SOURCES == 1)
-#define STRIDE (RAW ? STEP0 : 4)
+#define RAW (COMPONENTS == 3 && !YUV && STEP0 >= 3)
+#define STRIDE (RAW ? STEP0 / SAMPLE_BYTES : 4)
+#define IN_LINE(component, at) (RAW && SAMPLE_BYTES == 1 ? at : component)
 
 #if RAW
+
+#if SAMPLE_BYTES == 1
+#define load_samples(n, bytes) convert_float16(convert_int16(vload16(n, bytes)))
+#define load_sample(bytes) (*(bytes))
+#else
+#define load_samples(n, bytes) vload16(n, (global const float *)(bytes))
+#define load_sample(bytes) (*(global const float *)(bytes))
+#endif
 
 INLINE void blend_rows(const frame *f, int top, int taps, global const float *weight, int apart,
                        int first, int stop, float *line)
 {
     const int size = (stop - first) * STRIDE;
-    global const uchar *start = row_of(f, 0, top) + first * STRIDE;
+    global const uchar *start = row_of(f, 0, top) + first * STEP0;
     if (size < 64) {
         for (int i = 0; i < size; i++) {
             line[i] = 0.0f;
             for (int j = 0; j < taps; j++)
-                line[i] += start[j * f->pitch[0] + i] * weight[j * apart];
+                line[i] += load_sample(start + j * f->pitch[0] + i * SAMPLE_BYTES) * weight[j * apart];
         }
         return;
     }
     for (int next = 0; next < size; next += 64) {
         const int i = LESSER(next, size - 64);  // The last block overlaps the one before it.
-        global const uchar *bytes = start + i;
+        global const uchar *bytes = start + i * SAMPLE_BYTES;
         float16 a = 0.0f, b = 0.0f, c = 0.0f, d = 0.0f;
         for (int j = 0; j < taps; j++, bytes += f->pitch[0]) {
             const float w = weight[j * apart];
-            a += convert_float16(convert_int16(vload16(0, bytes))) * w;
-            b += convert_float16(convert_int16(vload16(1, bytes))) * w;
-            c += convert_float16(convert_int16(vload16(2, bytes))) * w;
-            d += convert_float16(convert_int16(vload16(3, bytes))) * w;
+            a += load_samples(0, bytes) * w;
+            b += load_samples(1, bytes) * w;
+            c += load_samples(2, bytes) * w;
+            d += load_samples(3, bytes) * w;
         }
         vstore16(a, 0, line + i);
         vstore16(b, 1, line + i);
@@ -48,9 +57,10 @@ INLINE void blend_rows(const frame *f, int top, int taps, global const float *we
 {
     for (int x = first; x < stop; x += 16, line += 64) {
         const int16 columns = LESSER(x + LANE_IDS, stop - 1);
+        const int2 halves = {x, LESSER(x + 8, stop - 1)};
         colour s = BLACK;
         for (int j = 0; j < taps; j++)
-            s = add_weighted(s, read_pixels(f, columns, top + j, x, WINDOWS), (real)weight[j * apart]);
+            s = add_weighted(s, read_pixels(f, columns, top + j, halves, WINDOWS), (real)weight[j * apart]);
 #define PIXEL(lane) s.r.s##lane, s.g.s##lane, s.b.s##lane, s.b.s##lane
         vstore16((float16)(PIXEL(0), PIXEL(1), PIXEL(2), PIXEL(3)), 0, line);
         vstore16((float16)(PIXEL(4), PIXEL(5), PIXEL(6), PIXEL(7)), 1, line);
@@ -106,8 +116,8 @@ kernel void preprocess(PLAN_PARAMETERS, int run)  // `run` results share one fil
                 for (int k = 0; k < 4; k++)
                     q[k] = filter_four(line, first, columns + u + 4 * k, x.count,
                                        weights(p, x) + u + 4 * k, x.length);
-                const colour value = {channel_of(q, RAW ? AT0 : 0), channel_of(q, RAW ? AT1 : 1),
-                                      channel_of(q, RAW ? AT2 : 2)};
+                const colour value = {channel_of(q, IN_LINE(0, AT0)), channel_of(q, IN_LINE(1, AT1)),
+                                      channel_of(q, IN_LINE(2, AT2))};
                 write_results(&c, u, v, finish(&f, &c, value));
             }
         }

@@ -152,8 +152,9 @@ INLINE void write_padding(const canvas *c)
         for (int side = 0; side < 1 + shows; side++) {
             const int start = side ? r.left + r.width : 0;
             const int stop = shows && !side ? r.left : c->width;
-            for (int x = start; x < stop; x += LANES)
-                write_pixels(c, (long)y * c->width + x, 1, LESSER(stop - x, LANES), pad);
+            const int count = LESSER(stop - start, LANES);
+            for (int x = start; x < stop; x += LANES)  // The last vector overlaps the one before.
+                write_pixels(c, (long)y * c->width + LESSER(x, stop - count), 1, count, pad);
         }
     }
 }

@@ -21,7 +21,7 @@ from clbridge.preprocess.tables import LANES
 
 SIGNATURE = "ppl" + 3 * "pll"  # PLAN_PARAMETERS in plan.cl.
 
-_WINDOW = 64  # Bytes, as in gather.cl.
+_WINDOW = 32  # Bytes, as in gather.cl.
 _LINE = 1024  # Pixels; as floats they stay in a CPU's first-level cache.
 _MAX_UNROLLED = 4
 
@@ -47,11 +47,13 @@ class Launch:
         macros = macros_for(pixels_of(fmt), spec, source) | {"LANES": LANES if cpu else 1}
         if cpu and (run := _separable_run(resolved, x, fmt)):
             file, self._extra = "separable.cl", (run,)
-            macros |= {"LINE": _LINE, "WINDOWS": _windows(fmt, np.arange(2), LANES)}
+            macros |= {"LINE": _LINE, "WINDOWS": _windows(fmt, np.arange(2), LANES // 2)}
         else:
             file = "resample.cl"
             macros["TAPS_X"] = x.count if x.count <= _MAX_UNROLLED else 0
-            macros["WINDOWS"] = _windows(fmt, *_spans(x, LANES)) if cpu else 0
+            macros["TAPS_Y"] = x.count if resolved.y.count == x.count <= 2 else 0
+            macros["TILED"] = cpu and resolved.transposed
+            macros["WINDOWS"] = _windows(fmt, *_spans(x, LANES // 2)) if cpu else 0
         program = programs.program(info, (*FILES, file), macros)
         self._kernel = program.kernel("preprocess", SIGNATURE + "i" * len(self._extra))
         if cpu:
@@ -110,9 +112,12 @@ def _windows(fmt: FrameFormat, first: np.ndarray, span: np.ndarray | int) -> int
 
 def _separable_run(resolved: Plan, x: Taps, fmt: FrameFormat) -> int:
     """How many results share a line in separable.cl, or 0 if the direct kernel is the better."""
-    if x.count <= _MAX_UNROLLED:
-        return 0
     _, span = _spans(x, LANES)
+    # Packed RGB is blended with no decoding, which pays sooner unless most pixels are skipped.
+    packed = pixels_of(fmt).model == "rgb" and pixels_of(fmt).planes == 1
+    dense = x.count * resolved.y.count >= 9 and span.max() <= 2 * LANES * x.count
+    if x.count <= _MAX_UNROLLED and not (packed and dense):
+        return 0
     run = max((_LINE - x.count) // max(int(span.max()) - x.count + 1, 1), 1) * LANES
     while run and _spans(x, run)[1].max() > _LINE:
         run -= LANES

@@ -152,7 +152,7 @@ def test_many_sizes_share_few_programs_and_the_caches_are_bounded(queue):
     before = programs._cached.cache_info().misses
     for width, height in np.random.default_rng(0).integers(20, 900, (MAX_PLANS + 20, 2)):
         preprocess(source, cb.FrameFormat("rgb", width, height))
-    assert programs._cached.cache_info().misses - before <= 6
+    assert programs._cached.cache_info().misses - before <= 8
     assert programs._cached.cache_info().maxsize == programs.MAX_PROGRAMS
     assert preprocess._launch.cache_info().currsize == MAX_PLANS
 
