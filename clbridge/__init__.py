@@ -10,6 +10,11 @@ from clbridge.frames.geometry import Geometry
 from clbridge.opencl.drivers import default_queue
 from clbridge.opencl.tensor import Tensor
 from clbridge.opencl.wrapping import from_dlpack, wrap
+from clbridge.postprocess.detect import detect
+from clbridge.postprocess.detections import Detections
+from clbridge.postprocess.masks import binary_mask, class_map, instance_masks
+from clbridge.postprocess.nms import nms
+from clbridge.postprocess.to_frame import to_frame
 from clbridge.postprocess.topk import topk
 from clbridge.preprocess.export import to_onnx
 from clbridge.preprocess.preprocessor import Preprocessor
@@ -19,14 +24,21 @@ __version__ = "0.1.0"
 
 __all__ = [
     "BridgeError",
+    "Detections",
     "FrameFormat",
     "Geometry",
     "PreprocessSpec",
     "Preprocessor",
     "Session",
     "Tensor",
+    "binary_mask",
+    "class_map",
     "default_queue",
+    "detect",
     "from_dlpack",
+    "instance_masks",
+    "nms",
+    "to_frame",
     "to_onnx",
     "topk",
     "wrap",

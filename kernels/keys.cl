@@ -1,17 +1,7 @@
 // Ranking scores. A key is a score and its index in one integer, such that the larger key has
 // the higher score or, in a tie, the lower index. Keys are unique, so any sort gives one order.
 //
-// HALF   whether the scores are float16; they are computed on as float32
 // GROUP  the size of a work group, a power of two, in the kernels that use one
-
-INLINE float read_score(global const uchar *at)
-{
-#if HALF
-    return vload_half(0, (global const half *)at);
-#else
-    return *(global const float *)at;
-#endif
-}
 
 // NaN ranks below everything, and the two zeros are equal.
 INLINE uint rank_of(float score)
@@ -22,6 +12,18 @@ INLINE uint rank_of(float score)
 
 INLINE ulong make_key(float score, uint index) { return (ulong)rank_of(score) << 32 | ~index; }
 INLINE uint index_of(ulong key) { return ~(uint)key; }
+
+INLINE float score_of(ulong key)
+{
+    const uint rank = key >> 32;
+    return as_float(rank >> 31 ? rank & 0x7fffffffu : ~rank);
+}
+
+// A score's share before normalising. Comparing first makes infinite scores share equally.
+INLINE float share(float score, float top) { return score == top ? 1.0f : exp(score - top); }
+
+// NaN is left out of the sum.
+INLINE float counted_share(float score, float top) { return score == score ? share(score, top) : 0.0f; }
 
 #if LANES == 1
 

@@ -24,6 +24,14 @@ typedef int16 integer;
 #define to_real WIDE(convert_float)
 #define to_integer WIDE(convert_int)
 
+// get_global_id, for a value that decides an early return. Intel's CPU compiler turns such a test
+// into loop bounds, at times the wrong way round, unless it cannot see what the value is.
+INLINE int work_id(int axis)
+{
+    const size_t id = get_global_id(axis);
+    return id ^ id >> 31;
+}
+
 // Unlike min, max and clamp, these are one instruction each on every CPU driver.
 // Where the first argument is NaN, they give the second.
 #define LESSER(a, b) ((a) < (b) ? (a) : (b))

@@ -1,4 +1,15 @@
 // The k highest scores of each row, in falling order, and their indices.
+//
+// HALF  whether the scores are float16; they are computed on as float32
+
+INLINE float read_score(global const uchar *at)
+{
+#if HALF
+    return vload_half(0, (global const half *)at);
+#else
+    return *(global const float *)at;
+#endif
+}
 
 #define PARAMETERS                                                                       \
     global const uchar *scores, long offset, long outer_stride, long inner_stride,       \
@@ -12,12 +23,6 @@
     global ulong *keys = all_keys + row * k;                                             \
     global float *row_values = (global float *)(values + values_offset) + row * k;       \
     global int *row_indices = (global int *)(indices + indices_offset) + row * k
-
-// A score's share before normalising. Comparing first makes infinite scores share equally.
-INLINE float share(float score, float top) { return score == top ? 1.0f : exp(score - top); }
-
-// NaN is left out of the sum.
-INLINE float counted_share(float score, float top) { return score == score ? share(score, top) : 0.0f; }
 
 #if LANES == 1
 
@@ -108,7 +113,7 @@ INLINE float sum_of_shares(global const uchar *scores, long stride, int n, float
 // For CPUs: a work item a row, with the best k so far in a heap.
 kernel void topk(PARAMETERS, long rows)
 {
-    const long row = get_global_id(0);
+    const long row = work_id(0);
     if (row >= rows)
         return;
     OPEN_ROW(row);

@@ -14,6 +14,8 @@ hypothesis.settings.register_profile(
     derandomize=True,
     database=None,
     deadline=None,
+    # Shrinking compiles many programs, and a seeded failure is easy to repeat.
+    phases=[hypothesis.Phase.generate],
     max_examples=15 if machine.SIMULATED else 60,
     suppress_health_check=list(hypothesis.HealthCheck),
 )

@@ -1,7 +1,10 @@
+import json
 import re
 
 import cv2
 import numpy as np
+import pytest
+from PIL import Image
 
 from tests.support import machine
 
@@ -16,3 +19,39 @@ def test_existing_pipeline(context, tmp_path):
         (cv2.Laplacian(np.float32(x * x + y * y <= r * r), -1) < -0.5).sum() for r in (20, 50, 100)
     ]
     assert [int(n) for n in re.findall(r"(\d+) edge pixels", done.stdout)] == expected
+
+
+def run(name, data, output, *files):
+    done = machine.python(
+        "-m", f"examples.{name}", *(data / f for f in files), output, cwd=machine.ROOT
+    )
+    assert done.returncode == 0, done.stderr
+    return done.stdout, np.array(Image.open(output))
+
+
+@pytest.mark.parametrize(
+    ("name", "models", "photo", "first"),
+    [
+        ("detection", ["yunet_n_320_320.onnx"], "astronaut", "face 0.8"),
+        ("custom_head", ["fastestdet.onnx", "coco_labels.txt"], "chelsea", "cat 0.8"),
+        (
+            "crop_and_classify",
+            ["fastestdet.onnx", "squeezenet_fp16.onnx", "imagenet_labels.txt"],
+            "coffee",
+            "espresso",
+        ),
+    ],
+)
+def test_examples_that_draw_boxes(context, data, tmp_path, name, models, photo, first):
+    files = [*(f"models/{model}" for model in models), f"photos/{photo}.png"]
+    printed, picture = run(name, data, tmp_path / "out.png", *files)
+    assert printed.startswith(first)
+    left, top, _, bottom = json.loads(printed.splitlines()[0].partition(" at ")[2])
+    assert picture[(top + bottom) // 2, left].tolist() == [0, 255, 0]
+
+
+def test_super_resolution(context, data, tmp_path):
+    files = "models/super_resolution.onnx", "photos/astronaut.png"
+    _, picture = run("super_resolution", data, tmp_path / "out.png", *files)
+    middle = np.array(Image.open(data / files[1]).convert("RGB"))[144:368, 144:368]
+    assert cv2.PSNR(cv2.resize(picture, (224, 224), interpolation=cv2.INTER_AREA), middle) > 35

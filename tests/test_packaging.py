@@ -36,7 +36,7 @@ def source(tmp_path):
     return copy
 
 
-def install_and_use(tmp_path, *requirement):
+def install_and_use(tmp_path, *requirement, folders=()):
     """Install into a new venv that borrows this one's dependencies, but not its clbridge."""
     machine.need("device", machine.DEVICES, "no OpenCL device")
     builder, home = venv.EnvBuilder(), tmp_path / "venv"
@@ -45,10 +45,9 @@ def install_and_use(tmp_path, *requirement):
     succeed(machine.python("-m", "pip", "--python", python, "install", "--no-deps", *requirement))
     site = next(home.rglob("site-packages"))
     (site / "zz_borrowed.pth").write_text(sysconfig.get_path("purelib"), "utf-8")
-    output = succeed(
-        machine.python("-c", USE_A_KERNEL, executable=python, cwd=home, PYTHONPATH=None)
-    )
-    assert output.startswith(f"1 {tmp_path}")
+    for folder in (home, *folders):
+        done = machine.python("-c", USE_A_KERNEL, executable=python, cwd=folder, PYTHONPATH=None)
+        assert succeed(done).startswith(f"1 {tmp_path}")
 
 
 def test_a_wheel_built_from_the_sdist(source, tmp_path):
@@ -65,7 +64,7 @@ def test_a_git_url(source, tmp_path):
     git = ["git", "-C", source, "-c", "user.name=test", "-c", "user.email=test@example.org"]
     for step in (["init"], ["add", "."], ["commit", "-m", "Snapshot"]):
         subprocess.run([*git, *step], check=True, capture_output=True)
-    install_and_use(tmp_path, f"git+{source.as_uri()}")
+    install_and_use(tmp_path, f"git+{source.as_uri()}", folders=[source])
 
 
 def test_an_editable_install(source, tmp_path):

@@ -178,3 +178,15 @@ def planes_of(fmt: FrameFormat, *, separate: bool = False) -> tuple[Plane, ...]:
         lengths = (0 if separate else p * rows for p, (_, rows) in zip(pitches, sizes, strict=True))
         offsets = [0, *itertools.accumulate(lengths)]
     return tuple(Plane(offsets[p], pitches[p], *sizes[p]) for p in range(pixels.planes))
+
+
+def natural_shape(fmt: FrameFormat) -> tuple[int, ...]:
+    """[height, width, channels] for a tight packed frame; otherwise its samples in a row."""
+    pixels, planes = pixels_of(fmt), planes_of(fmt)
+    if (
+        pixels.model != "yuv"
+        and len(planes) == 1
+        and fmt.nbytes == planes[0].rows * planes[0].row_bytes
+    ):
+        return fmt.height, fmt.width, pixels.components[0].step // pixels.sample_bytes
+    return (fmt.nbytes // pixels.sample_bytes,)

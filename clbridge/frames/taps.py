@@ -122,3 +122,19 @@ def _inside(start: NDArray[np.int64], weights: Floats, source: int) -> Taps:
     cells = (np.arange(rows)[:, None] * count + column).ravel()
     folded = np.bincount(cells, weights.ravel(), rows * count).astype(np.float64)
     return Taps(first, folded.reshape(rows, count))
+
+
+def as_words(values: Floats) -> NDArray[np.int32]:
+    """float32 values as the words of a table that also holds integers."""
+    return values.astype(np.float32).view(np.int32)
+
+
+def pack_taps(filters: list[Taps], position: int) -> tuple[list[int], list[NDArray[np.int32]]]:
+    """The kernels' ``axis`` for each filter, and their tables from word ``position`` on."""
+    axes, tables = [], []
+    for found in filters:
+        length = len(found.start)
+        axes += [found.count, length, position, position + length]
+        tables += [found.start.astype(np.int32), as_words(found.weights.T.ravel())]
+        position += length * (1 + found.count)
+    return axes, tables

@@ -7,6 +7,8 @@ import importlib.resources
 import threading
 import warnings
 from collections.abc import Mapping, Sequence
+from importlib.resources.abc import Traversable
+from pathlib import Path
 from typing import Any
 
 import pyopencl as cl
@@ -17,7 +19,8 @@ from clbridge.opencl.queues import QueueInfo
 MAX_PROGRAMS = 128
 
 _build_lock = threading.RLock()
-_ARGUMENT_TYPES = {"p": None, "i": "int32", "l": "int64", "f": "float32"}
+# Left untyped, a vector costs pyopencl a C++ exception, and a launch ten times as long.
+_ARGUMENT_TYPES = {"p": None, "v": "V1", "i": "int32", "l": "int64", "f": "float32"}
 
 
 class Kernel:
@@ -50,7 +53,7 @@ class Program:
         self._kernels: dict[str, Kernel] = {}
 
     def kernel(self, name: str, signature: str) -> Kernel:
-        """``signature`` has a letter an argument: p(ointer), i(nt), l(ong) or f(loat)."""
+        """``signature`` has a letter an argument: p(ointer), v(ector), i(nt), l(ong) or f(loat)."""
         if name not in self._kernels:
             with _build_lock:
                 if name not in self._kernels:
@@ -61,6 +64,8 @@ class Program:
 def program(info: QueueInfo, files: tuple[str, ...], macros: Mapping[str, int]) -> Program:
     """Compile ``files`` as one unit. Macros are integers, so no text can reach the compiler."""
     options = tuple(f"-D{name}={int(value)}" for name, value in macros.items())
+    if info.exact_division:
+        options += ("-cl-fp32-correctly-rounded-divide-sqrt",)
     return _cached(info.context, info.device, files, options)
 
 
@@ -85,7 +90,7 @@ def _cached(
     context: cl.Context, device: cl.Device, files: tuple[str, ...], options: tuple[str, ...]
 ) -> Program:
     # The files are joined here because an include path breaks on spaces and non-ASCII folders.
-    folder = importlib.resources.files("clbridge._kernels")
+    folder = _kernel_folder()
     source = "".join(f'#line 1 "{f}"\n{folder.joinpath(f).read_text("utf-8")}' for f in files)
     with _build_lock, warnings.catch_warnings():
         # Intel's compiler logs its progress, which pyopencl reports as a warning.
@@ -98,6 +103,13 @@ def _cached(
                 f"{device.driver_version}). Update the driver, or report this log:\n{error}"
             ) from error
     return Program(context, device, built)
+
+
+def _kernel_folder() -> Traversable:
+    try:
+        return importlib.resources.files("clbridge._kernels")
+    except ModuleNotFoundError:  # In a clone, Python imports the source and not what is installed.
+        return Path(__file__).parents[2] / "kernels"
 
 
 def round_up(value: int, multiple: int) -> int:

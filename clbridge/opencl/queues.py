@@ -18,6 +18,7 @@ Kernels: TypeAlias = Literal["auto", "cpu", "gpu"]
 
 _COMPLETE = int(cl.command_execution_status.COMPLETE)
 _OUT_OF_ORDER = int(cl.command_queue_properties.OUT_OF_ORDER_EXEC_MODE_ENABLE)
+_EXACT_DIVISION = int(cl.device_fp_config.CORRECTLY_ROUNDED_DIVIDE_SQRT)
 _ATTRIBUTE = "_clbridge"
 
 #: ``cl.enqueue_marker`` without its check for OpenCL 1.1, which is a quarter of the call.
@@ -49,6 +50,7 @@ class QueueInfo:
         largest = min(device.max_work_group_size, device.max_work_item_sizes[0], 128)
         #: The size of a work group, a power of two, unless a kernel needs a smaller one.
         self.group = 1 << largest.bit_length() - 1
+        self.exact_division = bool(device.single_fp_config & _EXACT_DIVISION)
         self.svm = drivers.svm_capabilities(device)
         #: Whether even a coarse-grained allocation is coherent without a map.
         self.all_svm_is_fine = self.cpu and bool(
@@ -115,14 +117,13 @@ def supersede(events: list[cl.Event], event: cl.Event, earlier: list[cl.Event]) 
     ``Array.add_event`` is no use here: it blocks once its list is long.
     """
     with _events_lock:
-        before = events[:]
-        events[:] = (
-            [event] if before == earlier else [*(e for e in before if e not in earlier), event]
-        )
-    for old in before:
-        # The event of a host transfer waits in its destructor, and holds the GIL meanwhile.
-        if isinstance(old, cl.NannyEvent):
-            hold(old, None)
+        events.append(event)  # First, so that another thread never finds the list empty.
+        for old in events[:-1]:
+            if old in earlier:
+                # A host transfer's event waits in its destructor, and holds the GIL meanwhile.
+                if type(old) is cl.NannyEvent:
+                    hold(old, None)
+                events.remove(old)
 
 
 def hold(event: cl.Event, memory: object) -> None:

@@ -61,7 +61,7 @@ class StridedCopy:
         axes += [(1, 0, 0)] * (_AXES - len(axes))
         self._vectors = [np.array(column, np.int64) for column in zip(*axes, strict=True)]
         self._kernel = programs.program(info, ("copy.cl",), {"WORD_BYTES": word}).kernel(
-            "copy_strided", "plplppp"
+            "copy_strided", "plplvvv"
         )
         width, height, *rest = (length for length, _, _ in axes)
         across = min(self._kernel.group, 1 << (width - 1).bit_length())

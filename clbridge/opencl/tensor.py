@@ -334,7 +334,7 @@ def dependencies(
     """The wait list of a call: ``wait_for``, its operands' events, and the queue's work."""
     events = queues.foreign_events(queue, wait_for)
     for tensor in operands:
-        if tensor.events:
+        if tensor.events and tensor.events != events:  # Often they all have the same one.
             same = tensor.queue is queue
             events += tensor.events if same else queues.foreign_events(queue, tensor.events)
     return queues.after_queue(queue, events)

@@ -10,11 +10,11 @@ from pyopencl.array import Array
 
 from clbridge.errors import integer
 from clbridge.opencl import memory, programs, queues
-from clbridge.opencl.layout import Layout, check_disjoint
+from clbridge.opencl.layout import Layout
 from clbridge.opencl.results import result
 from clbridge.opencl.tensor import Tensor, dependencies, record
 from clbridge.opencl.wrapping import Source
-from clbridge.postprocess.operands import FLOAT16, FLOAT32, INT32, floats, queue_of
+from clbridge.postprocess.operands import FLOAT16, FLOAT32, INT32, check_apart, queue_of, readable
 
 _FILES = ("lanes.cl", "keys.cl", "topk.cl")
 _SIGNATURE = "pllllliiipplpl"
@@ -41,7 +41,7 @@ def topk(
     info = queues.info_of(queue)
     cpu = info.cpu_shaped(kernels)
     try:
-        scores = floats(queue, x, "x")
+        scores = readable(queue, x, "x")
         if not scores.ndim:
             raise ValueError("x must have at least one axis, got a scalar")
         n, k = integer("The last axis of x", scores.shape[-1], 0, 2**31 - 257), integer("k", k, 0)
@@ -56,9 +56,7 @@ def topk(
         values = result(queue, out and out[0], "out[0]", shape, FLOAT32)
         indices = result(queue, out and out[1], "out[1]", shape, INT32)
         if out is not None:
-            check_disjoint(
-                {"out[0]": values._layout, "out[1]": indices._layout}, {"x": scores._layout}
-            )
+            check_apart([values, indices], [scores])
         operands = [scores, values, indices]
         if not values.size:
             dependencies(queue, operands, wait_for)

@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 
 from clbridge.errors import BridgeError, require
-from clbridge.frames.format import FrameFormat, pixels_of
+from clbridge.frames.format import FrameFormat, natural_shape, pixels_of
 from clbridge.preprocess import graph
 from clbridge.preprocess.plan import plan
 from clbridge.preprocess.spec import PreprocessSpec, normalisation, tensor_shape
@@ -43,7 +43,7 @@ def to_onnx(
     shape = tensor_shape(spec, 1, resolved.geometry.tensor_size)
     target = _Target(model, input, spec, shape)
     return target.fed_by(
-        "frame", pixels_of(fmt).sample, graph.frame_shape(fmt),
+        "frame", pixels_of(fmt).sample, natural_shape(fmt),
         lambda node, frame: graph.preprocess(node, frame, resolved, spec, fmt),
     )  # fmt: skip
 

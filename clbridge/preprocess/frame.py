@@ -12,12 +12,12 @@ import pyopencl as cl
 from clbridge.frames.format import FrameFormat, pixels_of, planes_of
 from clbridge.opencl import memory
 from clbridge.opencl.layout import Layout, check_disjoint, check_kernel_access
+from clbridge.opencl.planes import locate
 from clbridge.opencl.queues import after_queue, info_of
 from clbridge.opencl.tensor import Tensor
 from clbridge.opencl.wrapping import Source, as_tensor
 from clbridge.preprocess.images import ImageFrame, image_frame
 from clbridge.preprocess.macros import Macros, kernel_sources
-from clbridge.preprocess.sources import locate
 
 FrameSource: TypeAlias = Source | Sequence[Source]
 #: Enqueues a kernel, given the arguments for FRAME_PARAMETERS in frame_read.cl and a wait list.

@@ -41,18 +41,6 @@ class Builder:
         return int(self.onnx.helper.np_dtype_to_tensor_dtype(np.dtype(dtype)))
 
 
-def frame_shape(fmt: FrameFormat) -> tuple[int, ...]:
-    """[height, width, channels] for a tight packed frame; otherwise its samples in a row."""
-    pixels, planes = pixels_of(fmt), planes_of(fmt)
-    if (
-        pixels.model != "yuv"
-        and len(planes) == 1
-        and fmt.nbytes == planes[0].rows * planes[0].row_bytes
-    ):
-        return fmt.height, fmt.width, pixels.components[0].step // pixels.sample_bytes
-    return (fmt.nbytes // pixels.sample_bytes,)
-
-
 def preprocess(
     node: Builder, frame: str, plan: Plan, spec: PreprocessSpec, fmt: FrameFormat
 ) -> str:

@@ -8,7 +8,7 @@ from numpy.typing import NDArray
 
 from clbridge.frames.format import FrameFormat
 from clbridge.frames.geometry import visible
-from clbridge.frames.taps import Taps
+from clbridge.frames.taps import Taps, as_words, pack_taps
 from clbridge.opencl.programs import round_up
 from clbridge.opencl.queues import QueueInfo
 from clbridge.preprocess.plan import Plan, Tone
@@ -24,12 +24,7 @@ def padded(taps: Taps) -> Taps:
 
 
 def pack(plan: Plan, fmt: FrameFormat) -> NDArray[np.int32]:
-    axes, tables, position = [], [], _HEADER_WORDS
-    for taps in map(padded, (plan.x, plan.y)):
-        length = len(taps.start)
-        axes += [taps.count, length, position, position + length]
-        tables += [taps.start.astype(np.int32), _words(taps.weights.T.ravel())]
-        position += length * (1 + taps.count)
+    axes, tables = pack_taps([padded(plan.x), padded(plan.y)], _HEADER_WORDS)
     sizes = [fmt.width, *plan.geometry.tensor_size, plan.transposed, *visible(plan.geometry)]
     return np.concatenate([header(sizes, plan.tone, axes), *tables])
 
@@ -38,14 +33,10 @@ def header(sizes: list[int], tone: Tone, axes: list[int]) -> NDArray[np.int32]:
     m = tone.to_rgb
     decode = [m[0, 0], m[0, 2], m[0, 3], m[1, 1], m[1, 2], m[1, 3], m[2, 1], m[2, 3]]
     encode = [np.broadcast_to(values, 3) for values in (tone.gain, tone.bias, tone.pad)]
-    words = np.concatenate([sizes, _words(np.concatenate([decode, *encode])), axes])
+    words = np.concatenate([sizes, as_words(np.concatenate([decode, *encode])), axes])
     return np.pad(words, (0, _HEADER_WORDS - len(words))).astype(np.int32)
 
 
 def upload(info: QueueInfo, words: NDArray[np.int32]) -> cl.Buffer:
     flags = cl.mem_flags.READ_ONLY | cl.mem_flags.COPY_HOST_PTR
     return cl.Buffer(info.context, flags, hostbuf=words)
-
-
-def _words(values: NDArray[np.float64]) -> NDArray[np.int32]:
-    return values.astype(np.float32).view(np.int32)

@@ -83,11 +83,12 @@ def decoded(name, components, matrix=None, levels=None):
 
 
 def encoded(rgb, matrix="bt601", levels="limited"):
-    """[Y, U, V] at 4:2:0 for an RGB picture of even size."""
+    """[Y, U, V] at 4:2:0 for an RGB picture."""
     r, g, b = np.moveaxis(rgb / 255, -1, 0)
     kr, kb = LUMA[matrix]
     y = kr * r + (1 - kr - kb) * g + kb * b
     chroma = [(b - y) / (2 - 2 * kb), (r - y) / (2 - 2 * kr)]
+    chroma = [np.pad(c, [(0, n % 2) for n in c.shape], "edge") for c in chroma]
     chroma = [c.reshape(len(c) // 2, 2, -1, 2).mean(axis=(1, 3)) for c in chroma]
     black, luma, spread = (16, 219, 224) if levels == "limited" else (0, 255, 255)
     return [
@@ -101,7 +102,7 @@ def format_of(name, width, height, **keywords):
     return cb.FrameFormat(name, width, height, **colour | keywords)
 
 
-def photo(data, name):
-    """A photo as RGB, trimmed to an even size."""
+def photo(data, name, *, even=True):
+    """A photo as RGB, by default trimmed to an even size."""
     pixels = np.array(Image.open(next((data / "photos").glob(f"{name}.*"))).convert("RGB"))
-    return np.ascontiguousarray(pixels[: len(pixels) // 2 * 2, : pixels.shape[1] // 2 * 2])
+    return pixels[: len(pixels) // 2 * 2, : pixels.shape[1] // 2 * 2].copy() if even else pixels

@@ -1,0 +1,55 @@
+// Reading a model's outputs where they lie: float32 or float16, with any strides.
+
+// A view is two parameters. The vector holds an offset, up to four strides (all in bytes), and in
+// its last place the kind: 0 for float32, 1 for float16, 2 for int32, or -1 if there is no tensor.
+#define VIEW(name) global const uchar *name##_data, long8 name##_layout
+
+typedef struct {
+    global const uchar *data;
+    long4 strides;
+    int kind;
+} view;
+
+#define OPEN_VIEW(name) \
+    const view name = {name##_data + name##_layout.s0, name##_layout.s1234, (int)name##_layout.s7}
+
+INLINE bool present(view v) { return v.kind >= 0; }
+
+INLINE float read_kind(global const uchar *at, int kind)
+{
+    return kind == 0   ? *(global const float *)at
+           : kind == 1 ? vload_half(0, (global const half *)at)
+                       : *(global const int *)at;
+}
+
+INLINE global const uchar *address(view v, long a, long b, long c, long d)
+{
+    return v.data + a * v.strides.s0 + b * v.strides.s1 + c * v.strides.s2 + d * v.strides.s3;
+}
+
+INLINE float read_at(view v, long a, long b, long c, long d)
+{
+    return read_kind(address(v, a, b, c, d), v.kind);
+}
+
+// The values from `at` on, `stride` bytes apart. Only the first `count` exist: the rest are NaN.
+INLINE real read_run(global const uchar *at, long stride, int kind, int count)
+{
+#if LANES == 16
+    if (count >= 16 && kind == 0 && stride == 4)
+        return vload16(0, (global const float *)at);
+    if (count >= 16 && kind == 1 && stride == 2)
+        return vload_half16(0, (global const half *)at);
+#endif
+    float lanes[LANES];
+    for (int i = 0; i < LANES; i++)
+        lanes[i] = i < count ? read_kind(at + i * stride, kind) : NAN;
+    return load_lanes(lanes);
+}
+
+// Keeps the higher value and its index. NaN never wins, and the earlier wins a tie.
+INLINE void keep_best(real value, integer index, real *best, integer *best_index)
+{
+    *best_index = value > *best ? index : *best_index;
+    *best = GREATER(value, *best);
+}

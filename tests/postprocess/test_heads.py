@@ -1,0 +1,126 @@
+"""Each head, on made-up outputs, against its decoding in NumPy."""
+
+import numpy as np
+import pytest
+from numpy.testing import assert_allclose
+
+import clbridge as cb
+from tests.support import boxes as oracle
+from tests.support.memory import nothing_is_made, tensor_of
+
+pytestmark = pytest.mark.kernels
+
+GEOMETRY = cb.PreprocessSpec(64, 32, fit="letterbox").geometry(cb.FrameFormat("rgb", 320, 120))
+CELLS = np.float32([(x, y, s) for s in (8, 16, 32) for y in range(32 // s) for x in range(64 // s)])
+
+
+def random(*shape):
+    return np.random.default_rng(sum(shape)).random((2, *shape), np.float32)
+
+
+def corners(centre, size):
+    return np.concatenate([centre - size / 2, centre + size / 2], -1)
+
+
+def check(found, boxes, scores, keypoints=None, **options):
+    for image, result in enumerate(found.get()):
+        assert oracle.pairs(result) == oracle.greedy(boxes[image], scores[image], **options) != []
+        rows = image, result["data"]["index"]
+        assert_allclose(result["xyxy"], GEOMETRY.to_frame(boxes[rows], clip=True), atol=1e-3)
+        assert_allclose(result["confidence"], scores[(*rows, result["class_id"])], atol=1e-6)
+        if keypoints is not None:
+            assert_allclose(
+                result["data"]["keypoints"][..., :2], GEOMETRY.to_frame(keypoints[rows]), atol=1e-3
+            )
+
+
+@pytest.fixture
+def detect(either_queue, kernels, monkeypatch):
+    def detect(outputs, head, **keywords):
+        named = {name: tensor_of(either_queue, array) for name, array in outputs.items()}
+        found = cb.detect(named, head, geometry=GEOMETRY, kernels=kernels, limit=50, **keywords)
+        with nothing_is_made(monkeypatch):
+            return cb.detect(
+                named, head, geometry=GEOMETRY, kernels=kernels, limit=50, out=found, **keywords
+            )
+
+    return detect
+
+
+@pytest.mark.parametrize("classes", [3, 20])
+def test_yolov5(detect, classes):
+    rows = random(40, 5 + classes)
+    rows[..., :4] *= 40
+    found = detect({"output0": rows}, "yolov5")
+    check(found, corners(rows[..., :2], rows[..., 2:4]), rows[..., 5:] * rows[..., 4:5])
+
+
+def test_yolov8_with_keypoints_and_mask_coefficients(detect):
+    rows = random(40, 4 + 3 + 6 + 2)
+    rows[..., :4] *= 40
+    outputs = {"output0": rows.swapaxes(1, 2), "output1": random(2, 4, 4)}
+    found = detect(outputs, "YOLO11", keypoints=(2, 3), columns=2)
+    points = rows[..., 7:13].reshape(2, 40, 2, 3)[..., :2]
+    check(found, corners(rows[..., :2], rows[..., 2:4]), rows[..., 4:7], points)
+    assert_allclose(found.columns.get()[1, 0], rows[1, found.indices.get()[1, 0], 13:])
+
+
+def test_yolov10_suppresses_nothing(detect):
+    boxes, labels = oracle.scene(0, 2, 30, 1, extent=10)[0], np.arange(30) % 7
+    rows = np.dstack([boxes, random(30, 1), np.float32([labels] * 2)])
+    check(
+        detect({"output0": rows}, "yolov10"),
+        boxes,
+        rows[..., 4:5] * np.eye(7, dtype="f")[labels],
+        iou=1,
+    )
+
+
+@pytest.mark.parametrize("head", ["detr", "rtdetr"])
+def test_detr(detect, head):
+    logits, boxes = random(20, 5) * 8 - 4, random(20, 4)
+    odds = np.exp(logits)
+    scores = (odds / odds.sum(-1, keepdims=True))[..., :-1] if head == "detr" else odds / (1 + odds)
+    pixels = corners(boxes[..., :2], boxes[..., 2:]) * [64, 32, 64, 32]
+    check(detect({"logits": logits, "pred_boxes": boxes}, head), pixels, scores, iou=1)
+
+
+def grid_boxes(raw):
+    return corners(
+        (CELLS[:, :2] + raw[..., :2]) * CELLS[:, 2:], np.exp(raw[..., 2:4]) * CELLS[:, 2:]
+    )
+
+
+def test_yolox(detect):
+    rows = random(len(CELLS), 8)
+    check(detect({"output": rows}, "yolox"), grid_boxes(rows), rows[..., 5:] * rows[..., 4:5])
+
+
+def test_yunet(detect):
+    rows = random(len(CELLS), 16)
+    parts = {"bbox": np.s_[:4], "kps": np.s_[4:14], "cls": np.s_[14:15], "obj": np.s_[15:]}
+    outputs = {
+        f"{name}_{s}": rows[:, CELLS[:, 2] == s, part]
+        for name, part in parts.items()
+        for s in (8, 16, 32)
+    }
+    points = (CELLS[:, None, :2] + rows[..., 4:14].reshape(2, -1, 5, 2)) * CELLS[:, None, 2:]
+    check(detect(outputs, "yunet"), grid_boxes(rows), rows[..., 14:15] * rows[..., 15:], points)
+
+
+@pytest.mark.parametrize(
+    ("shape", "head", "keywords", "message"),
+    [
+        ((84, 2100), "yolov5", {}, "84 boxes of 2100 values"),
+        ((2100, 85), "yolov8", {}, "85 boxes of 2100 values"),
+        ((56, 60), "yolov8", {"keypoints": (18, 3)}, "needs over 58"),
+        ((30, 85), "yolov10", {}, r"\[B, N, 6\]"),
+        ((42, 85), "yolox", {}, "input size"),
+        ((41, 85), "yolox", {"size": (64, 32)}, r"\[B, 42, 5 \+ C\]"),
+        ((42, 85), "yunet", {"size": (64, 32)}, "'cls_8'"),
+        ((42, 85), "ssd", {}, "'yolov8'"),
+    ],
+)
+def test_outputs_that_are_not_that_head(queue, shape, head, keywords, message):
+    with pytest.raises(ValueError, match=message):
+        cb.detect(tensor_of(queue, random(*shape)), head, **keywords)
