@@ -1,5 +1,6 @@
 """What the examples share: a photo as a frame in a buffer, and drawing on it."""
 
+import warnings
 from pathlib import Path
 
 import numpy as np
@@ -7,6 +8,8 @@ import pyopencl as cl
 from PIL import Image, ImageDraw, ImageFont, ImageOps
 
 import clbridge as cb
+
+warnings.simplefilter("ignore", cl.CompilerWarning)  # Intel's compiler logs its progress.
 
 
 def upload(queue: cl.CommandQueue, path: str) -> tuple[Image.Image, cl.Buffer, cb.FrameFormat]:

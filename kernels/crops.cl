@@ -82,11 +82,11 @@ INLINE void open_crop(global const crop_plan *p, float4 box, bool used, canvas *
     const int2 corner = convert_int2(clamp(floor(fmin(box.lo, box.hi)), low, high));
     int2 source = convert_int2(clamp(ceil(fmax(box.lo, box.hi)), low, high)) - corner;
     used = used && source.x > 0 && source.y > 0;
-    source = max(source, 1);
+    source = max(source, (int2)1);
 
     int2 target = resized(p, p->transposed ? source.yx : source);
     const int2 at = {placed(p, p->width - target.x), placed(p, p->height - target.y)};
-    const int2 start = max(at, 0), stop = min(at + target, (int2)(p->width, p->height));
+    const int2 start = max(at, (int2)0), stop = min(at + target, (int2)(p->width, p->height));
     c->content = (rectangle){start.x, start.y, used * (stop.x - start.x), used * (stop.y - start.y)};
 
     const int2 skipped = p->transposed ? (start - at).yx : start - at;
@@ -230,12 +230,17 @@ INLINE colour filter_crop(TAKE_FRAME, span x, span y, int2 taps, integer left, r
     for (int i = 0; i < taps.x; i++) {
         const integer columns = stored_position(x, left + i);
         const real across = tap_weight(x, left, phase_x, i);
+        // A column at a time: one running sum of millions of taps would lose whole levels.
+        colour column = BLACK;
+        real down = (real)0.0f;
         for (int j = 0; j < taps.y; j++) {
             const int row = FIRST_LANE(stored_position(y, (integer)(top + j)));
-            const real weight = across * tap_weight(y, (integer)top, (real)phase_y, j);
-            sum = add_weighted(sum, read_pixels(GIVE_FRAME(f), columns, row, first, windows), weight);
-            total += weight;
+            const real weight = tap_weight(y, (integer)top, (real)phase_y, j);
+            column = add_weighted(column, read_pixels(GIVE_FRAME(f), columns, row, first, windows), weight);
+            down += weight;
         }
+        sum = add_weighted(sum, column, across);
+        total += down * across;
     }
     return ANTIALIAS || FILTER == AREA ? add_weighted(BLACK, sum, 1.0f / total) : sum;
 }

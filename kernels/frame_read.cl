@@ -81,8 +81,7 @@ INLINE float read_sample(read_only image2d_t image, const frame *f, int source, 
     all = SAMPLE_BYTES == 4 ? all : rint(all * (SAMPLE_BYTES == 1 ? 255.0f : 65535.0f));
 #endif
     all = SWAPPED ? all.zyxw : all;
-    const uint channel = sample % texel;
-    const float value = channel == 0 ? all.x : channel == 1 ? all.y : channel == 2 ? all.z : all.w;
+    const float channels[4] = {all.x, all.y, all.z, all.w}, value = channels[sample % texel];
     return SAMPLE_BYTES == 2 ? (int)value & SAMPLE_MASK : value;
 }
 
@@ -159,7 +158,8 @@ INLINE colour read_pixels(TAKE_FRAME, integer x, int y, int2 first, int windows)
     const real c0 = component(unit0, AT0);
 #endif
 #if COMPONENTS == 1
-    return (colour){c0, c0, c0};
+    const real grey = SAMPLE_BYTES == 2 ? limit(c0, 0.0f, 255.0f / f->decode.luma) : c0;
+    return (colour){grey, grey, grey};
 #else
 #if IMAGE
     const real c1 = read_sample(image1, f, SOURCES > 1, AT1, x, y);

@@ -102,10 +102,10 @@ kernel void threshold_mask(global uchar *out, long out_offset, int width, int he
     bool used = y >= m.begin.y && y < m.end.y;
     used = used && (!present(counts) || channel < read_at(counts, image, 0, 0, 0));
     if (used && present(boxes)) {
-        const float x1 = read_at(boxes, image, channel, 0, 0), x2 = read_at(boxes, image, channel, 2, 0);
-        used = x1 < x2 && y >= read_at(boxes, image, channel, 1, 0) && y < read_at(boxes, image, channel, 3, 0);
-        left = GREATER(x1, left);
-        right = LESSER(x2, right);
+        const float4 box = read_box(boxes, XYXY, image, channel);
+        used = box.x < box.z && y >= box.y && y < box.w;
+        left = GREATER(box.x, left);
+        right = LESSER(box.z, right);
     }
     FOR_EACH_RUN(x, width) {
         integer inside = 0;

@@ -5,15 +5,25 @@
 // INTERLEAVED  1 for NHWC, 0 for NCHW
 // ELEMENT      0: float32, 1: float16, 2: uint8, 3: int8
 
+// `element` is what lies in memory, and `lane` what a store takes: half is only a storage type.
 #if ELEMENT == 0
-typedef float element;
+typedef float element, lane;
 typedef real elements;
 #elif ELEMENT == 1
-typedef ushort element;
-typedef WIDE(ushort) elements;
+typedef half element;
+typedef float lane;
+typedef real elements;
 #else
-typedef uchar element;
+typedef uchar element, lane;
 typedef WIDE(uchar) elements;
+#endif
+
+#if ELEMENT == 1
+#define store_one(value, pointer) vstore_half(value, 0, pointer)
+#define store_all(value, pointer) WIDE(vstore_half)(value, 0, pointer)
+#else
+#define store_one(value, pointer) (*(pointer) = (value))
+#define store_all store_lanes
 #endif
 
 typedef struct { elements c0, c1, c2; } pixels;
@@ -33,12 +43,8 @@ typedef struct {
 
 INLINE elements to_elements(real value)
 {
-#if ELEMENT == 0
+#if ELEMENT < 2
     return value;
-#elif ELEMENT == 1
-    ushort bits[LANES];
-    WIDE(vstore_half)(value, 0, (half *)bits);
-    return load_lanes(bits);
 #else
     const float low = ELEMENT == 2 ? 0.0f : -128.0f;
     return WIDE(convert_uchar)(nearest_integer(limit(value, low, low + 255.0f)) & 255);
@@ -80,29 +86,29 @@ INLINE void write_pixels(const canvas *c, long at, int stride, int count, pixels
 
     if (LANES == 1 || (count == LANES && stride == 1)) {
 #if LANES == 16 && INTERLEAVED && CHANNELS == 3
-#define PIXEL(lane) p.c0.s##lane, p.c1.s##lane, p.c2.s##lane
-        vstore16((elements)(PIXEL(0), PIXEL(1), PIXEL(2), PIXEL(3), PIXEL(4), p.c0.s5), 0, out);
-        vstore16((elements)(p.c1.s5, p.c2.s5, PIXEL(6), PIXEL(7), PIXEL(8), PIXEL(9), p.c0.sa,
-                            p.c1.sa), 1, out);
-        vstore16((elements)(p.c2.sa, PIXEL(b), PIXEL(c), PIXEL(d), PIXEL(e), PIXEL(f)), 2, out);
+#define PIXEL(n) p.c0.s##n, p.c1.s##n, p.c2.s##n
+        store_all(((elements)(PIXEL(0), PIXEL(1), PIXEL(2), PIXEL(3), PIXEL(4), p.c0.s5)), out);
+        store_all(((elements)(p.c1.s5, p.c2.s5, PIXEL(6), PIXEL(7), PIXEL(8), PIXEL(9), p.c0.sa,
+                              p.c1.sa)), out + 16);
+        store_all(((elements)(p.c2.sa, PIXEL(b), PIXEL(c), PIXEL(d), PIXEL(e), PIXEL(f))), out + 32);
 #undef PIXEL
 #else
-        store_lanes(p.c0, out);
+        store_all(p.c0, out);
         if (CHANNELS == 3) {
-            store_lanes(p.c1, out + channel);
-            store_lanes(p.c2, out + 2 * channel);
+            store_all(p.c1, out + channel);
+            store_all(p.c2, out + 2 * channel);
         }
 #endif
         return;
     }
 
-    element lanes[3][LANES];
+    lane lanes[3][LANES];
     store_lanes(p.c0, lanes[0]);
     store_lanes(p.c1, lanes[1]);
     store_lanes(p.c2, lanes[2]);
     for (int i = 0; i < count; i++, out += stride * step)
         for (int k = 0; k < CHANNELS; k++)
-            out[k * channel] = lanes[k][i];
+            store_one(lanes[k][i], out + k * channel);
 }
 
 // Results are numbered along the frame's own axes: u along its rows, and v down its columns.

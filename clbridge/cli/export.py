@@ -11,7 +11,7 @@ from clbridge.bridge.signature import TensorInfo
 from clbridge.cli import spec_flags
 from clbridge.cli.files import replacing
 from clbridge.errors import require
-from clbridge.preprocess.export import declared_input, read_model
+from clbridge.preprocess.model_inputs import declared_input, read_model
 
 
 def configure(parser: argparse.ArgumentParser) -> None:
@@ -39,7 +39,7 @@ def main(options: argparse.Namespace) -> int:
             raise ValueError(
                 f"{output} exists. Choose another OUTPUT, or pass --force to replace a file."
             )
-    if options.split and (options.format or options.frame_size):
+    if options.split and spec_flags.describes_a_frame(options):
         raise ValueError("With --split the kernel reads the frame. Leave the frame's flags out.")
 
     model = read_model(options.model) if options.model else None

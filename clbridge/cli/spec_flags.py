@@ -42,7 +42,7 @@ def add_spec_flags(parser: argparse.ArgumentParser) -> None:
     add = parser.add_argument_group(
         "pre-processing",
         "Flags overrule --config. Size, layout and dtype come from the model if there is one. "
-        "A value is (pixel * scale - mean) / std.",
+        "A value is (pixel * scale - mean) / std. Write a negative list as --mean=-1,0,1.",
     ).add_argument
     add("--config", type=Path, metavar="FILE", help="a Hugging Face or timm configuration")
     add("--size", type=size, metavar="WxH", help="the tensor's size")
@@ -97,13 +97,20 @@ def add_frame_flags(parser: argparse.ArgumentParser) -> None:
     add("--orientation", type=int, metavar="1..8", help="as in EXIF")
 
 
+def describes_a_frame(options: argparse.Namespace) -> bool:
+    return bool(options.format or options.frame_size or _given(options, cb.FrameFormat))
+
+
 def format_from(options: argparse.Namespace) -> cb.FrameFormat:
     if not (options.format and options.frame_size):
         raise ValueError("Describe the frame, as in: --format bgr --frame-size 1920x1080")
     fields = _given(options, cb.FrameFormat)
     if len(fields.get("pitch", ())) == 1:
         fields["pitch"] = fields["pitch"][0]
-    return cb.FrameFormat(options.format, *options.frame_size, **fields)
+    try:
+        return cb.FrameFormat(options.format, *options.frame_size, **fields)
+    except ValueError as error:
+        raise ValueError(re.sub(r"(matrix|range)='(\w+)',?", r"--\1 \2", str(error))) from error
 
 
 def _given(options: argparse.Namespace, record: Any) -> dict[str, Any]:

@@ -7,6 +7,8 @@ from collections.abc import Iterable, Sequence
 from dataclasses import KW_ONLY, dataclass
 from typing import Any, Literal
 
+import numpy as np
+
 from clbridge.errors import choice, integer
 from clbridge.frames.pixel_formats import ALIASES, PIXEL_FORMATS, PixelFormat
 from clbridge.frames.records import describe, finite, flag, settle
@@ -50,6 +52,8 @@ class FrameFormat:
     def __post_init__(self) -> None:
         known = isinstance(self.name, str) and self.name.lower() in ALIASES
         name = choice("The pixel format", self.name, ALIASES if known else PIXEL_FORMATS)
+        if name.startswith("yuvj") and self.range != "full":
+            raise ValueError(f"{name} is full range. Pass range='full', and its matrix.")
         settle(
             self,
             name=ALIASES[name],
@@ -63,7 +67,7 @@ class FrameFormat:
         )
         self._check_colour()
         self._check_roi()
-        if isinstance(self.pitch, Iterable):
+        if np.iterable(self.pitch):
             settle(self, pitch=self._for_each_plane("pitch", self.pitch))
         elif self.pitch is not None:
             if integer("pitch", self.pitch) < 0:

@@ -90,4 +90,5 @@ def _apply(
     if bounds is not None:
         points = np.clip(points, bounds[:2], np.add(bounds[:2], bounds[2:]))
     # A mirror swaps a box's corners.
-    return np.sort(points, axis=-2).reshape(values.shape)
+    ordered = np.where(points[..., :1, :] > points[..., -1:, :], points[..., ::-1, :], points)
+    return ordered.reshape(values.shape)

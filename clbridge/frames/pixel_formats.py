@@ -75,7 +75,7 @@ _TABLE = (
     PixelFormat("rgbaf32", "rgb", _packed(16, 0, 4, 8), "float32", aliases=("rgbaf32le",)),
     PixelFormat("nv12", "yuv", _semi_planar(1, 0, 1)),
     PixelFormat("nv21", "yuv", _semi_planar(1, 1, 0)),
-    PixelFormat("i420", "yuv", _planar(0, 1, 2, sub=1), aliases=("yuv420p", "iyuv")),
+    PixelFormat("i420", "yuv", _planar(0, 1, 2, sub=1), aliases=("yuv420p", "yuvj420p", "iyuv")),
     PixelFormat("yv12", "yuv", _planar(0, 2, 1, sub=1)),
     PixelFormat("yuy2", "yuv", _pairs(0, 1, 3), aliases=("yuyv422", "yuyv")),
     PixelFormat("uyvy", "yuv", _pairs(1, 0, 2), aliases=("uyvy422",)),

@@ -3,12 +3,13 @@
 from __future__ import annotations
 
 import dataclasses
+import itertools
 import math
 
 import numpy as np
 
 from clbridge.frames.format import FrameFormat, Plane, pixels_of, planes_of
-from clbridge.opencl.layout import Layout, check_fits, dense_strides, layout_of
+from clbridge.opencl.layout import Layout, check_fits, dense_strides, layout_of, overlaps
 
 _BYTE = np.dtype(np.uint8)
 
@@ -22,15 +23,10 @@ def locate(fmt: FrameFormat, given: tuple[Layout, ...], context: int, label: str
             f"{label} has {len(given)} parts, but {fmt.name} has {pixels.planes} plane(s). "
             "For a batch, pass a list of formats too, one for each frame."
         )
-    if (
-        separate
-        and fmt.offsets is None
-        and len({t.nbytes for t in given} | {fmt.nbytes}) == 1
-        and fmt.height > 2
-    ):
+    if separate and _look_like_frames(fmt, given):
         raise ValueError(
-            f"Each part of {label} is the size of a whole frame, so they do not look like planes. "
-            "For a batch, pass a list of formats too. If they are planes, give their offsets."
+            f"Each part of {label} could hold a whole frame, so they do not look like planes. For "
+            "a batch, pass a list of formats too. If they are planes, give offsets such as (0, 0)."
         )
     for layout in given:
         check_fits(label, layout, context)
@@ -39,6 +35,8 @@ def locate(fmt: FrameFormat, given: tuple[Layout, ...], context: int, label: str
     for index, plane in enumerate(planes_of(fmt, separate=separate)):
         layout = given[index if separate else 0]
         name = f"plane {index} of {label}" if pixels.planes > 1 else label
+        if fmt.pitch is None and fmt.offsets is None and (separate or not index):
+            _check_shape(fmt, plane, layout, name if separate else label, whole=not separate)
         if separate or pixels.planes == 1:
             plane = _with_strides(fmt, plane, layout, name)
         elif not _contiguous(layout):
@@ -56,7 +54,39 @@ def locate(fmt: FrameFormat, given: tuple[Layout, ...], context: int, label: str
             start, pitch = start + (plane.rows - 1) * pitch, -pitch
         shape = plane.rows, plane.row_bytes
         planes.append(layout_of(layout.storage, start, shape, (pitch, 1), _BYTE))
+    for (i, a), (j, b) in itertools.combinations(enumerate(planes), 2):
+        if not separate and overlaps(a, b):
+            raise ValueError(
+                f"Plane {j} of {label} overlaps plane {i}. Check the offsets of {fmt!r}: "
+                "a plane takes its pitch times its rows."
+            )
     return planes
+
+
+def _look_like_frames(fmt: FrameFormat, parts: tuple[Layout, ...]) -> bool:
+    together = sorted(planes_of(fmt), key=lambda plane: plane.offset)
+    one_after_another = all(a.stop <= b.offset for a, b in itertools.pairwise(together))
+    sizes = {part.nbytes for part in parts}
+    return one_after_another and len(sizes) == 1 and min(sizes) >= fmt.nbytes
+
+
+def _check_shape(fmt: FrameFormat, plane: Plane, layout: Layout, name: str, *, whole: bool) -> None:
+    """An array with rows must have those of a tight format."""
+    shape, size = [n for n in layout.shape if n != 1], layout.dtype.itemsize
+    rows = [math.prod(shape[axis:]) * size for axis in range(1, len(shape))]
+    if whole and pixels_of(fmt).planes > 1:
+        fits = plane.row_bytes in (*rows, size) and layout.nbytes == fmt.nbytes
+    else:
+        # Also a list of pixels, which is what a single row is once its axis of 1 is gone.
+        steps = [[component.step] for component in pixels_of(fmt).components]
+        listed = rows in steps and layout.nbytes == plane.rows * plane.row_bytes
+        fits = rows[:1] == [plane.row_bytes] or listed
+    if rows and not fits:
+        raise ValueError(
+            f"{name} has shape {layout.shape}, but {fmt!r} has rows of {plane.row_bytes} bytes. "
+            "A format takes width, then height; padded rows need a pitch; [3, H, W] is 'rgbp', "
+            "[H, W, 4] is 'rgba', and a batch is a list."
+        )
 
 
 def _contiguous(layout: Layout, first_axis: int = 0) -> bool:
@@ -78,19 +108,13 @@ def _check_dtype(fmt: FrameFormat, layout: Layout, label: str) -> None:
 
 def _with_strides(fmt: FrameFormat, plane: Plane, layout: Layout, name: str) -> Plane:
     """An array that is shaped like the plane has a say: it may be a window into a larger one."""
+    if _contiguous(layout):
+        return plane
     rows_axis = 0
     while len(layout.shape) - rows_axis > 2 and layout.shape[rows_axis] == 1 != plane.rows:
         rows_axis += 1
     rows = layout.shape[rows_axis] if len(layout.shape) > 1 else 0
     shaped = rows == plane.rows and layout.nbytes == plane.rows * plane.row_bytes
-    plain = fmt.pitch is None and fmt.offsets is None
-    if _contiguous(layout):
-        if plain and len(layout.shape) > 2 and not shaped:
-            raise ValueError(
-                f"{name} has shape {layout.shape}, but {fmt!r} has {plane.rows} rows of "
-                f"{plane.row_bytes} bytes. A format takes width, then height."
-            )
-        return plane
     if not (shaped and _contiguous(layout, rows_axis + 1)):
         raise ValueError(
             f"{name} has shape {layout.shape} and strides {layout.strides}, which are not "

@@ -28,7 +28,7 @@ def _check(label: str, layout: Layout, shape: Shape, dtype: DType, context: int)
         kind = TypeError if layout.dtype != dtype else ValueError
         raise kind(
             f"{label} must be {dtype}{list(shape)}, got {layout.dtype}{list(layout.shape)}. "
-            "Pass that, or a bare buffer that is large enough."
+            "Pass that, or let the call allocate its result."
         )
     if not layout.dense:
         raise ValueError(

@@ -28,6 +28,7 @@ def detect(
     limit: int = 300,
     per_class: bool = True,
     multi_label: bool = False,
+    normalized: bool = False,
     keypoints: tuple[int, int] | None = None,
     columns: int = 0,
     size: tuple[int, int] | None = None,
@@ -47,6 +48,8 @@ def detect(
     """
     name = choice("head", head, HEADS)
     reader, overlapping = HEADS[name]
+    if isinstance(outputs, list | tuple):
+        raise TypeError("outputs must be the dict that Session.run gives, or one tensor")
     named = outputs if isinstance(outputs, Mapping) else {"outputs": outputs}
     queue = queue_of(next(iter(named.values()), None), "An output")
     if size is None and geometry:
@@ -63,9 +66,11 @@ def detect(
                 queue, name, named, size, lengths("strides", strides), keypoints,
                 integer("columns", columns, 0), stack,
             )  # fmt: skip
+            given = reader(call)
+            given.normalized |= normalized
             job = Suppression(
                 queue,
-                reader(call),
+                given,
                 iou,
                 score,
                 limit,

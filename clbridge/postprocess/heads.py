@@ -8,6 +8,7 @@ from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
+import numpy as np
 import pyopencl as cl
 
 from clbridge.errors import integer
@@ -41,7 +42,8 @@ class Head:
     def read(self, name: str, *pattern: int | str) -> Tensor:
         if name not in self.outputs:
             raise ValueError(
-                f"A {self.name} head has an output {name!r}, but these are {self.listing()}"
+                f"A {self.name} head has an output {name!r}, but these are {self.listing()}. "
+                "For another layout, slice it and use nms."
             )
         self.inputs.append(
             readable(self.queue, self.outputs[name], f"The {self.name} output {name!r}", pattern)
@@ -53,9 +55,15 @@ class Head:
         names = [name for name, x in self.outputs.items() if getattr(x, "ndim", 0) == 3]
         if len(names) != 1:
             raise ValueError(
-                f"A {self.name} head is one output {list(pattern)}: pass that. "
+                f"A {self.name} head is one output of three axes: pass that. "
                 f"These are {self.listing()}"
             )
+        for name, x in self.outputs.items():
+            if getattr(x, "ndim", 0) == 4 and not self.columns:
+                raise ValueError(
+                    f"{name!r} looks like mask prototypes, whose coefficients would "
+                    f"pass for classes. Pass columns={x.shape[1]}, or only the head's own output."
+                )
         return self.read(names[0], *pattern)
 
     def listing(self) -> str:
@@ -116,7 +124,7 @@ def _columns(rows: Tensor, start: int, *shape: int) -> Tensor:
 
 def _check_order(head: Head, rows: Tensor) -> Tensor:
     """Both orders of the last two axes are about, and the wrong one gives plausible nonsense."""
-    if rows.shape[2] > max(rows.shape[1], 2048):
+    if rows.shape[2] > max(4 * rows.shape[1], 256):
         raise ValueError(
             f"As a {head.name} head this would be {rows.shape[1]} boxes of {rows.shape[2]} values. "
             "Check the head's name, or swap the axes with transpose((0, 2, 1)). "
@@ -165,7 +173,12 @@ def _detr(head: Head) -> Candidates:
 def _yolox(head: Head) -> Candidates:
     levels = head.levels()
     total = sum(cells for _, _, cells in levels)
-    rows = head.main("B", total, "5 + C")
+    rows = head.main("B", "N", "5 + C")
+    if rows.shape[1] != total:
+        raise ValueError(
+            f"A yolox head of size {head.size} and strides {head.strides} has {total} boxes, but "
+            f"this has {rows.shape[1]}. Check geometry= or size=, and strides=."
+        )
     if head.keypoints:
         raise ValueError("A yolox head takes no keypoints=")
     tail, batch, first = head.tail(rows, 5), len(rows), 0
@@ -203,7 +216,11 @@ def _yunet(head: Head) -> Candidates:
 
 
 def lengths(name: str, values: Any, count: int | None = None) -> tuple[int, ...]:
-    if not isinstance(values, Sequence) or not values or count not in (None, len(values)):
+    if (
+        not isinstance(values, Sequence | np.ndarray)
+        or not len(values)
+        or count not in (None, len(values))
+    ):
         raise TypeError(f"{name} must be {count or 'some'} integers, got {values!r}")
     return tuple(integer(name, value, 1) for value in values)
 

@@ -84,6 +84,8 @@ def binary_mask(
 
     >>> foreground = cb.binary_mask(logits, geometry=spec.geometry(fmt))
     """
+    if getattr(logits, "ndim", 3) not in (3, 4):
+        raise ValueError(f"logits must be [B, H, W] or [B, C, H, W], got {list(logits.shape)}")
     flat, level = getattr(logits, "ndim", 0) == 3, finite("threshold", threshold)
     with _Masks(logits[:, None] if flat else logits, "logits", geometry, kernels) as job:
         tensor = job.result(out, () if flat else job.logits.shape[1:2], _BOOL, [job.logits])
@@ -119,6 +121,8 @@ def instance_masks(
     level = finite("threshold", threshold)
     if geometry is None:
         raise TypeError("instance_masks needs geometry, to relate the boxes to the prototypes")
+    if coefficients is None:
+        raise TypeError("coefficients is None. Give detect or nms columns=, so that they follow.")
     with _Masks(prototypes, "prototypes", geometry, kernels) as job:
         queue, (batch, depth, height, width) = job.queue, job.logits.shape
         weights = readable(queue, coefficients, "coefficients", (batch, "N", depth))
@@ -202,7 +206,7 @@ class _Masks:
     def kernel(self, name: str) -> programs.Kernel:
         macros = {"LANES": 16 if self.cpu else 1, "RESIZE": bool(self._placed)}
         program = programs.program(
-            queues.info_of(self.queue), (*pictures.FILES, "masks.cl"), macros
+            queues.info_of(self.queue), (*pictures.FILES, "boxes.cl", "masks.cl"), macros
         )
         return program.kernel(name, _SIGNATURES[name])
 

@@ -10,7 +10,7 @@ import numpy as np
 import pyopencl as cl
 from pyopencl.array import Array
 
-from clbridge.frames.format import FrameFormat, natural_shape, pixels_of
+from clbridge.frames.format import FrameFormat, natural_shape, pixels_of, planes_of
 from clbridge.frames.pixel_formats import PIXEL_FORMATS, PixelFormat
 from clbridge.opencl import programs, queues
 from clbridge.opencl.layout import Layout, check_disjoint, check_kernel_access
@@ -71,9 +71,7 @@ def to_frame(
         operands = [picture, *whole]
         wait = after = dependencies(queue, operands, wait_for)
         if out is None and frames and not plan.covers_all:
-            memory: Any = whole[0].base_data
-            zero = np.zeros(1, np.uint8)
-            after = [cl.enqueue_fill_buffer(queue, memory, zero, 0, whole[0].nbytes, after)]
+            after = _blacken(queue, whole[0], fmt, after)
         source = view(pictures.as_stored(picture, plan.geometry))
         for image, (parts, components) in enumerate(zip(frames, places, strict=True)):
             targets = [
@@ -86,6 +84,21 @@ def to_frame(
     except cl.Error as error:
         raise queues.driver_error("writing a frame", error) from error
     return whole[0]
+
+
+def _blacken(
+    queue: cl.CommandQueue, frames: Tensor, fmt: FrameFormat, wait: list[cl.Event]
+) -> list[cl.Event]:
+    fills = [(16 * (fmt.range == "limited"), 0, frames.nbytes)]
+    if pixels_of(fmt).model == "yuv":
+        starts, chroma = range(0, frames.nbytes, fmt.nbytes), planes_of(fmt)[1:]
+        fills += [(128, s + p.offset, p.stop - p.offset) for s in starts for p in chroma]
+    memory: Any = frames.base_data
+    for level, offset, size in fills:
+        wait = [
+            cl.enqueue_fill_buffer(queue, memory, np.array([level], np.uint8), offset, size, wait)
+        ]
+    return wait
 
 
 def _writable(pixels: PixelFormat) -> bool:

@@ -1,4 +1,4 @@
-"""Reading a spec from a Hugging Face or timm configuration, or from a model's input."""
+"""Reading a spec from a Hugging Face or timm configuration."""
 
 from __future__ import annotations
 
@@ -64,15 +64,28 @@ def config_fields(source: str | os.PathLike[str] | Mapping[str, Any], overrides:
     timm = config.get("pretrained_cfg", config)
     try:
         if "input_size" in timm:
-            return _from_timm(timm, overrides) | overrides
+            return _overridden(_from_timm(timm, overrides), overrides)
         config = config.get("image_processor", config)
         if not config.keys() & (_HONOURED | {"image_processor_type", "feature_extractor_type"}):
             raise _Refused("it is neither a preprocessor_config.json nor a timm configuration")
-        return _from_transformers(config, overrides) | overrides
+        return _overridden(_from_transformers(config, overrides), overrides)
     except _Refused as error:
         raise ValueError(f"{label} cannot be honoured: {error}") from None
     except (KeyError, TypeError, ValueError, ArithmeticError, AttributeError) as error:
         raise ValueError(f"{label} has a missing or malformed value: {error}") from error
+
+
+def _overridden(fields: Fields, overrides: Fields) -> Fields:
+    if overrides.get("fit", fields.get("fit")) != fields.get("fit"):
+        fields.pop("crop_fraction", None)  # It belongs to the fit that is replaced.
+    if {fields.get("channels", "rgb"), str(overrides.get("channels")).lower()} == {"rgb", "bgr"}:
+        fields = _reversed(fields)
+    return fields | overrides
+
+
+def _reversed(fields: Fields) -> Fields:
+    """For the other channel order: the statistics go with their colours."""
+    return {key: v[::-1] if isinstance(v, list | tuple) else v for key, v in fields.items()}
 
 
 def _read(source: Any) -> tuple[Mapping[str, Any], str]:
@@ -88,7 +101,9 @@ def _read(source: Any) -> tuple[Mapping[str, Any], str]:
             else "config.json"
         )
     try:
-        config = json.loads(path.read_bytes())  # From bytes, it knows a BOM, UTF-16 and UTF-32.
+        config = json.loads(
+            path.read_bytes(), parse_float=_number
+        )  # From bytes, it knows a BOM, UTF-16 and UTF-32.
     except OSError as error:
         raise ValueError(
             f"{path} could not be read ({error.strerror}). Pass a local file."
@@ -100,10 +115,15 @@ def _read(source: Any) -> tuple[Mapping[str, Any], str]:
     return config, str(path)
 
 
+def _number(text: str) -> float:
+    """Some tools write 224 as 224.0."""
+    return int(float(text)) if float(text).is_integer() else float(text)
+
+
 def _filter(key: str, name: Any, overrides: Fields) -> Fields:
     if name not in _FILTERS and "interpolation" not in overrides:
         raise _Refused(
-            f"{key!r} is {name}, and clbridge has {', '.join(_FILTERS)}. "
+            f"{key!r} is {name!r}, and clbridge has {', '.join(_FILTERS)}. "
             "Pass interpolation= to use one of those."
         )
     return {"interpolation": _FILTERS.get(name), "antialias": True}
@@ -129,7 +149,7 @@ def _from_timm(config: Mapping[str, Any], overrides: Fields) -> Fields:
     fields["channels"] = "gray" if channels == 1 else "rgb"
     if fit == "letterbox":
         fields["pad"] = [round(255 * value) for value in mean]
-    elif overrides.get("fit") != "letterbox":
+    else:
         fields["crop_fraction"] = min(fraction, 1)
     return fields | _filter("interpolation", config.get("interpolation", "bicubic"), overrides)
 
@@ -163,17 +183,19 @@ def _from_transformers(given: Mapping[str, Any], overrides: Fields) -> Fields:
     }
     if config.get("do_normalize", True):
         fields |= {"mean": needed("image_mean"), "std": needed("image_std")}
-    if config.get("do_flip_channel_order"):  # The last step, so it takes the statistics along.
-        fields = {
-            key: value[::-1] if isinstance(value, list | tuple) else value
-            for key, value in fields.items()
-        }
-        fields["channels"] = "bgr"
+    if config.get("do_flip_channel_order"):  # The last step.
+        fields = _reversed(fields) | {"channels": "bgr"}
     fields |= _filter("resample", _PILLOW.get(needed("resample"), config["resample"]), overrides)
     if geometry_given:
         return fields
-    if not defaults and not isinstance(needed("size"), Mapping):
-        raise _Refused(f"'size' is a plain number, whose meaning for {name} is not known")
+    # Some classes resize in a way of their own, with nothing in the file to show it.
+    size = needed("size")
+    plain = isinstance(size, Mapping) and size.get("width") and not config.get("do_center_crop")
+    if not defaults and not plain:
+        raise _Refused(
+            f"what {name} does with this 'size' is not known. Pass width=, height=, fit= and any "
+            "crop_fraction=."
+        )
     return fields | _geometry(config, family) | {"align": "center-floor"}
 
 
@@ -213,41 +235,3 @@ def _size(value: Any, *, square: bool) -> Fields:
     if isinstance(value, list | tuple):
         return dict(zip(("height", "width"), value, strict=True))
     return {"width": value, "height": value} if square else {"shortest_edge": value}
-
-
-def model_fields(source: Any, overrides: Fields) -> Fields:
-    """Size, layout, channels and dtype, from a ``Session`` or one of its ``inputs``."""
-    if hasattr(source, "inputs"):
-        images = [info for info in source.inputs if info.shape is not None and len(info.shape) == 4]
-        if len(images) != 1:
-            raise ValueError(
-                f"The model has {len(images)} inputs with four axes. Pass one of session.inputs: "
-                + ", ".join(f"{info.name!r} ({info})" for info in source.inputs)
-            )
-        source = images[0]
-    if not all(hasattr(source, name) for name in ("name", "shape", "dtype")):
-        raise TypeError(
-            f"model must be a Session or one of its inputs, got {type(source).__name__}"
-        )
-    shape, label = list(source.shape or ()), f"The input {source.name!r} ({source})"
-    if len(shape) != 4:
-        raise ValueError(f"{label} is not a batch of images, which has four axes")
-    layouts = [name for name, axis in (("nchw", 1), ("nhwc", 3)) if shape[axis] in (1, 3)]
-    layout = overrides.get("layout") or (layouts[0] if len(layouts) == 1 else None)
-    if layout is None:
-        raise ValueError(f"{label} does not show which axis has its 1 or 3 channels. Pass layout=.")
-    channels, height, width = shape[1:] if layout == "nchw" else (shape[3], *shape[1:3])
-    if isinstance(channels, int) and channels not in (1, 3):
-        raise ValueError(f"{label} has {channels} channels as {layout}, and clbridge makes 1 or 3")
-    fields: Fields = {"layout": layout, "dtype": source.dtype.name}
-    for name, length in (("width", width), ("height", height)):
-        if not isinstance(length, int) and name not in overrides:
-            raise ValueError(f"{label} has a free {name}. Pass width= and height=.")
-        if isinstance(length, int) and overrides.get(name, length) != length:
-            raise ValueError(f"{label} has {name} {length}, not {overrides[name]}")
-        fields[name] = length
-    if channels == 1:
-        fields["channels"] = "gray"
-    if source.dtype == "uint8" and "quant_scale" not in overrides:
-        fields["scale"] = 1
-    return fields | overrides

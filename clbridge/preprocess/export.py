@@ -12,6 +12,7 @@ import numpy as np
 from clbridge.errors import BridgeError, require
 from clbridge.frames.format import FrameFormat, natural_shape, pixels_of
 from clbridge.preprocess import graph
+from clbridge.preprocess.model_inputs import Dims, declared_input, read_model
 from clbridge.preprocess.plan import plan
 from clbridge.preprocess.spec import PreprocessSpec, normalisation, tensor_shape
 
@@ -19,7 +20,6 @@ if TYPE_CHECKING:
     from onnx import ModelProto
 
 _OPSET, _IR_VERSION = 13, 7  # Of a model that stands alone.
-_Dims = tuple[int | str | None, ...]
 
 
 def to_onnx(
@@ -64,48 +64,6 @@ def split(spec: PreprocessSpec, model: Any, name: str | None) -> tuple[Preproces
     return plain, target.fed_by("pixels", "uint8", target.dims, normalise)
 
 
-def read_model(source: Any) -> Any:
-    """A private copy of a model."""
-    onnx = require("onnx", "Exporting to ONNX", "onnx")
-    if isinstance(source, onnx.ModelProto):
-        copy = onnx.ModelProto()
-        copy.CopyFrom(source)
-        return copy
-    if not isinstance(source, str | os.PathLike | bytes):
-        raise TypeError(
-            f"model must be a path, bytes or an onnx.ModelProto, got {type(source).__name__}"
-        )
-    try:
-        return (
-            onnx.load_from_string(source)
-            if isinstance(source, bytes)
-            else onnx.load(source, "protobuf")
-        )
-    except Exception as error:  # Those of the file system, protobuf and onnx.
-        label = "The model" if isinstance(source, bytes) else os.fspath(source)
-        raise ValueError(f"{label} could not be read as ONNX: {error}") from error
-
-
-def declared_input(model: Any, name: str | None) -> tuple[str, _Dims | None, np.dtype[Any]]:
-    """The name, shape and dtype of the input to feed."""
-    weights = {tensor.name for tensor in model.graph.initializer}
-    inputs = [
-        v for v in model.graph.input if v.name not in weights and v.type.HasField("tensor_type")
-    ]
-    found = [value for value in inputs if name in (None, value.name)]
-    if len(found) > 1:
-        found = [value for value in found if len(value.type.tensor_type.shape.dim) == 4]
-    if len(found) != 1:
-        names = ", ".join(repr(value.name) for value in inputs) or "none"
-        raise ValueError(f"Name the input to feed. The model's inputs are {names}.")
-    declared, onnx = found[0].type.tensor_type, require("onnx", "Exporting to ONNX", "onnx")
-    dims = tuple(
-        d.dim_value if d.dim_value > 0 else d.dim_param or None for d in declared.shape.dim
-    )
-    dtype = onnx.helper.tensor_dtype_to_np_dtype(declared.elem_type)
-    return found[0].name, dims if declared.HasField("shape") else None, dtype
-
-
 def _upgraded(onnx: Any, model: Any) -> Any:
     """The model in an opset that our nodes are valid in. A newer one is never touched."""
     versions = [entry.version for entry in model.opset_import if entry.domain in ("", "ai.onnx")]
@@ -131,7 +89,7 @@ def _upgraded(onnx: Any, model: Any) -> Any:
 class _Target:
     """A private copy of a model, and the input of it that is to be fed."""
 
-    def __init__(self, source: Any, name: str | None, spec: PreprocessSpec, shape: _Dims) -> None:
+    def __init__(self, source: Any, name: str | None, spec: PreprocessSpec, shape: Dims) -> None:
         self._onnx = onnx = require("onnx", "Exporting to ONNX", "onnx")
         if source is None:
             element = onnx.helper.np_dtype_to_tensor_dtype(np.dtype(spec.dtype))
@@ -157,7 +115,7 @@ class _Target:
             )
 
     def fed_by(
-        self, name: str, dtype: str, shape: _Dims, build: Callable[[graph.Builder, str], str]
+        self, name: str, dtype: str, shape: Dims, build: Callable[[graph.Builder, str], str]
     ) -> ModelProto:
         """Replace the input with a new one, and the nodes that ``build`` makes from that."""
         body, prefix = self._model.graph, "clbridge/"

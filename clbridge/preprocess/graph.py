@@ -128,6 +128,7 @@ def _decode(node: Builder, x: str, plan: Plan, fmt: FrameFormat, columns: int, r
         x = node("Clip", x, 0.0, 255.0)
     elif matrix[0, 0] != 1:
         x = node("Mul", x, matrix[0, 0])
+        x = node("Clip", x, 0.0, 255.0) if pixels.sample == "uint16" else x
     return node("Reshape", x, [-1, columns, rows])
 
 

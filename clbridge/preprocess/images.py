@@ -49,7 +49,12 @@ def image_frame(
     stacked = len(images) == 1 and len(planes) > 1
     if len(images) != len(planes) and not (stacked and len({p.row_bytes for p in planes}) == 1):
         raise ValueError(
-            f"{label} has {len(images)} images, but {fmt.name} has {len(planes)} planes"
+            f"{label} has {len(images)} images, but {fmt.name} has {len(planes)} planes. Only "
+            "planes with rows of one length can share an image."
+        )
+    if images[1:] and {image.height for image in images} == {sum(p.rows for p in planes)}:
+        raise ValueError(
+            f"Each image of {label} is a whole frame. For a batch, pass a list of formats too."
         )
     found, texels, top = [], [], 0
     for index, plane in enumerate(planes):

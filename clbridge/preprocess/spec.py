@@ -14,8 +14,9 @@ from clbridge.frames.format import MAX_SIDE, FrameFormat
 from clbridge.frames.geometry import Geometry
 from clbridge.frames.records import describe, finite, flag, settle
 from clbridge.frames.taps import Interpolation
-from clbridge.preprocess.configs import config_fields, model_fields
+from clbridge.preprocess.configs import config_fields
 from clbridge.preprocess.fitting import fit
+from clbridge.preprocess.model_inputs import model_fields
 
 if TYPE_CHECKING:
     from onnx import ModelProto
@@ -134,11 +135,15 @@ class PreprocessSpec:
             return
         limits = np.iinfo(self.dtype)
         integer(f"zero_point for {self.dtype}", self.zero_point, limits.min, limits.max)
-        if np.abs(gain).max() * 255 < 1.5:
+        if (self.quant_scale, self.zero_point) != (1, 0):
+            return
+        if np.abs(gain).max() * 255 < 8:
             raise ValueError(
-                f"With scale={self.scale}, every pixel would round to two levels of {self.dtype}. "
-                "Pass scale=1 for plain pixels, or the model's quant_scale and zero_point."
+                f"This scale and std would round every pixel to a few levels of {self.dtype}. "
+                "Pass scale=1 alone for plain pixels, or the model's quant_scale and zero_point."
             )
+        if self.dtype == "int8" and np.all(gain == 1) and not np.any(bias):
+            raise ValueError("int8 would saturate every pixel above 127. Pass zero_point=-128.")
 
     @classmethod
     def from_config(
@@ -155,7 +160,7 @@ class PreprocessSpec:
 
     @classmethod
     def from_model(cls, model: Any, **overrides: Any) -> PreprocessSpec:
-        """Take size, layout and dtype from a ``Session``, or from one of its ``inputs``.
+        """Take size, layout and dtype from a model, a ``Session``, or one of its ``inputs``.
 
         A model does not say how its pixels are scaled: pass that as keywords. One channel means
         grey, and a uint8 input gets ``scale=1``.

@@ -60,6 +60,8 @@ def test_yolov8_with_keypoints_and_mask_coefficients(detect):
     rows[..., :4] *= 40
     outputs = {"output0": rows.swapaxes(1, 2), "output1": random(2, 4, 4)}
     found = detect(outputs, "YOLO11", keypoints=(2, 3), columns=2)
+    with pytest.raises(ValueError, match="columns=2"):
+        detect(outputs, "yolo11")
     points = rows[..., 7:13].reshape(2, 40, 2, 3)[..., :2]
     check(found, corners(rows[..., :2], rows[..., 2:4]), rows[..., 4:7], points)
     assert_allclose(found.columns.get()[1, 0], rows[1, found.indices.get()[1, 0], 13:])
@@ -113,10 +115,11 @@ def test_yunet(detect):
     [
         ((84, 2100), "yolov5", {}, "84 boxes of 2100 values"),
         ((2100, 85), "yolov8", {}, "85 boxes of 2100 values"),
+        ((300, 6), "yolov8", {}, "6 boxes of 300 values"),
         ((56, 60), "yolov8", {"keypoints": (18, 3)}, "needs over 58"),
         ((30, 85), "yolov10", {}, r"\[B, N, 6\]"),
         ((42, 85), "yolox", {}, "input size"),
-        ((41, 85), "yolox", {"size": (64, 32)}, r"\[B, 42, 5 \+ C\]"),
+        ((41, 85), "yolox", {"size": (64, 32)}, "has 42 boxes"),
         ((42, 85), "yunet", {"size": (64, 32)}, "'cls_8'"),
         ((42, 85), "ssd", {}, "'yolov8'"),
     ],

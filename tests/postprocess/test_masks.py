@@ -117,7 +117,7 @@ def test_many_classes_and_values_that_are_not_finite(queue, kernels):
 def test_instance_masks(either_queue, kernels):
     geometry = cb.PreprocessSpec(40, 40, fit="letterbox").geometry(cb.FrameFormat("rgb", 60, 30))
     prototypes, weights = noise(2, 5, 20, 20), noise(2, 3, 5)
-    boxes = np.float32([[[0, 0, 60, 30], [10.5, 4, 41.2, 20], [np.nan, 0, 60, 30]]] * 2)
+    boxes = np.float32([[[0, 0, 60, 30], [41.2, 4, 10.5, 20], [np.nan, 0, 60, 30]]] * 2)
     operands = (tensor_of(either_queue, a) for a in (prototypes, weights, boxes))
     count = tensor_of(either_queue, np.int32([3, 1]))
     masks = cb.instance_masks(*operands, geometry, count=count, kernels=kernels).get()

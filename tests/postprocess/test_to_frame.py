@@ -83,6 +83,8 @@ def test_only_what_the_picture_covers_is_written(queue, kernels):
     luma[1:5, 3:23], chroma[:3, 2:24] = 255, 128
     assert_array_equal(planes[0].get(), luma)
     assert_array_equal(planes[1].get(), chroma)
+    new = cb.to_frame(tensor_of(queue, white), fmt, kernels=kernels).get()[0]
+    assert_array_equal(new, np.r_[(luma.ravel() == 255) * 255, [128] * 160])
     crop = cb.PreprocessSpec(2, 2, fit="crop", channels="gray")
     made = cb.to_frame(tensor_of(queue, white), cb.FrameFormat("gray", 4, 2), crop, kernels=kernels)
     assert made.get()[0, ..., 0].tolist() == [[0, 255, 255, 0]] * 2

@@ -86,3 +86,17 @@ def test_wrong_boxes(queue):
             tensor_of(queue, np.zeros((3, 4), "f")),
             count=tensor_of(queue, np.int64(1)),
         )
+
+
+def test_millions_of_taps_lose_no_level(queue, kernels):
+    spec, fmt = (
+        cb.PreprocessSpec(1, 1, scale=1, interpolation="area"),
+        frames.format_of("nv12", 3840, 2160, range="full"),
+    )
+    source = buffer_of(queue, np.repeat(np.uint8([201, 201, 128]), 3840 * 1080))
+    boxes = tensor_of(queue, np.int32([[0, 0, 3840, 2160]]))
+    assert_allclose(
+        cb.Preprocessor(queue, spec, kernels=kernels).crops(source, fmt, boxes).get(),
+        201,
+        atol=0.02,
+    )

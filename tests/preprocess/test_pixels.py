@@ -82,6 +82,8 @@ def test_exif_orientation_6(convert):
 def test_white(convert):
     twelve_bits = convert(np.uint16([0, 819, 4095]), cb.FrameFormat("gray16", 3, 1, white=4095))
     assert_allclose(twelve_bits[0, :, 0], [0, 51, 255], atol=1e-4)
+    hot = convert(np.uint16([0, 65535]), cb.FrameFormat("gray16", 2, 1, white=4095), 1, 1)
+    assert_allclose(hot, 127.5, atol=1e-4)
     unclamped = convert(np.float32([-5, 100, 300]), cb.FrameFormat("rgbf32", 1, 1, white=255))
     assert unclamped.tolist() == [[[-5, 100, 300]]]
 

@@ -177,3 +177,41 @@ def test_a_tensor_that_the_device_cannot_hold(queue):
     source, fmt = buffer_of(queue, np.zeros(3, "u1")), cb.FrameFormat("rgb", 1, 1)
     with pytest.raises(cb.BridgeError, match="smaller size"):
         cb.Preprocessor(queue, cb.PreprocessSpec(32768, 32768))([source] * 3, [fmt] * 3)
+
+
+@pytest.mark.parametrize(
+    ("shapes", "fmt", "message"),
+    [
+        ([(48, 64)], frames.format_of("gray", 48, 64), "width, then height"),
+        ([(72, 64)], frames.format_of("nv12", 48, 64), "width, then height"),
+        ([(72, 128)], frames.format_of("nv12", 64, 48), "pitch"),
+        ([(48, 128), (24, 128)], frames.format_of("nv12", 64, 48), "pitch"),
+        ([(48, 64, 3)], frames.format_of("rgbp", 64, 48), "rgbp"),
+        ([(3, 48, 64)], frames.format_of("rgb", 64, 48), "rgbp"),
+        ([(9216,)] * 2, frames.format_of("nv12", 64, 48, pitch=128), "list of formats"),
+        ([(9216,)], frames.format_of("nv12", 64, 48, pitch=128, offsets=(0, 3072)), "overlaps"),
+    ],
+)
+def test_memory_that_contradicts_its_format(queue, shapes, fmt, message):
+    with pytest.raises(ValueError, match=message):
+        cb.Preprocessor(queue, SPEC)([tensor_of(queue, np.zeros(s, "u1")) for s in shapes], fmt)
+
+
+@pytest.mark.parametrize(
+    ("shape", "name", "size"),
+    [
+        ((1, 4, 6, 3), "rgb", (6, 4)),
+        ((24, 3), "rgb", (6, 4)),
+        ((1, 6, 3), "rgb", (6, 1)),
+        ((4, 1, 3), "rgb", (1, 4)),
+        ((3, 4, 6), "rgbp", (6, 4)),
+        ((3, 4, 1), "rgbp", (1, 4)),
+        ((6, 6), "nv12", (6, 4)),
+        ((4, 6, 2), "yuy2", (6, 4)),
+        ((1, 6, 2), "yuy2", (6, 1)),
+    ],
+)
+def test_shapes_that_agree_with_their_format(queue, shape, name, size):
+    preprocess, fmt = cb.Preprocessor(queue, SPEC), frames.format_of(name, *size)
+    tensor = tensor_of(queue, np.arange(np.prod(shape), dtype="u1").reshape(shape))
+    assert_array_equal(preprocess(tensor, fmt).get(), preprocess(tensor.base_data, fmt).get())

@@ -48,6 +48,8 @@ def test_it_is_frozen_printable_and_picklable():
         ({"pad": 300}, "0..255"),
         ({"dtype": "uint8"}, "scale=1"),
         ({"dtype": "int8", "scale": 1, "zero_point": 128}, "at most 127"),
+        ({"dtype": "uint8", "mean": 0.5, "std": 0.25}, "few levels"),
+        ({"dtype": "int8", "scale": 1}, "zero_point=-128"),
         ({"zero_point": 3}, "integer dtype"),
         ({"fit": "letterbox", "crop_fraction": 0.9}, "crops nothing"),
         ({"fit": "crop", "crop_fraction": 0}, "between"),
@@ -122,7 +124,7 @@ def test_a_config_gives_exactly_its_resize():
     ("config", "named"),
     [
         (DETR, "longest_edge"),
-        (DINO | {"resample": 1}, "'resample' is lanczos"),
+        (DINO | {"resample": 1}, "'resample' is 'lanczos'"),
         (DINO | {"do_pad": True}, "'do_pad'"),
         (DINO | {"do_resize": False}, "'do_resize'"),
         (DINO | {"rescale_offset": True}, "'rescale_offset'"),
@@ -136,6 +138,7 @@ def test_a_config_gives_exactly_its_resize():
             },
             "'size'",
         ),
+        (DINO | {"image_processor_type": "LevitImageProcessor"}, "LevitImageProcessor"),
         (TIMM | {"interpolation": "lanczos"}, "'interpolation'"),
         (TIMM | {"crop_mode": "border"}, "'crop_mode'"),
         (TIMM | {"input_size": 224}, "malformed"),
@@ -153,10 +156,19 @@ def test_keywords_replace_a_refused_step():
     )
 
 
+def test_keywords_take_along_what_belongs_to_them():
+    assert Spec.from_config(DINO, channels="bgr").mean == IMAGENET["mean"][::-1]
+    for config in (DINO, TIMM):
+        assert Spec.from_config(config, fit="letterbox").crop_fraction == 1
+    assert Spec.from_model(unary("Identity", "float[1, 3, 4, 8]")) == Spec(8, 4)
+
+
 @pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16"])
 def test_files(tmp_path, encoding):
     path = tmp_path / "preprocessor_config.json"
-    path.write_text(json.dumps(DINO, indent=2) + "\n\n", encoding, newline="\r\n")
+    path.write_text(
+        json.dumps(DINO, indent=2).replace("224", "224.0", 2) + "\n\n", encoding, newline="\r\n"
+    )
     assert Spec.from_config(path) == Spec.from_config(tmp_path) == Spec.from_config(DINO)
     path.write_text("{", encoding)
     with pytest.raises(ValueError, match=r"preprocessor_config\.json is not JSON"):

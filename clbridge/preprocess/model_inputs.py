@@ -1,0 +1,98 @@
+"""Finding a model's image input, and the fields of a spec that it fixes."""
+
+from __future__ import annotations
+
+import os
+from types import SimpleNamespace
+from typing import Any, TypeAlias
+
+import numpy as np
+
+from clbridge.errors import require
+from clbridge.preprocess.configs import Fields
+
+Dims: TypeAlias = tuple[int | str | None, ...]
+
+
+def read_model(source: Any) -> Any:
+    """A private copy of a model."""
+    onnx = require("onnx", "Exporting to ONNX", "onnx")
+    if isinstance(source, onnx.ModelProto):
+        copy = onnx.ModelProto()
+        copy.CopyFrom(source)
+        return copy
+    if not isinstance(source, str | os.PathLike | bytes):
+        raise TypeError(
+            f"model must be a path, bytes or an onnx.ModelProto, got {type(source).__name__}"
+        )
+    try:
+        return (
+            onnx.load_from_string(source)
+            if isinstance(source, bytes)
+            else onnx.load(source, "protobuf")
+        )
+    except Exception as error:  # Those of the file system, protobuf and onnx.
+        label = "The model" if isinstance(source, bytes) else os.fspath(source)
+        raise ValueError(f"{label} could not be read as ONNX: {error}") from error
+
+
+def declared_input(model: Any, name: str | None) -> tuple[str, Dims | None, np.dtype[Any]]:
+    """The name, shape and dtype of the input to feed."""
+    weights = {tensor.name for tensor in model.graph.initializer}
+    inputs = [
+        v for v in model.graph.input if v.name not in weights and v.type.HasField("tensor_type")
+    ]
+    found = [value for value in inputs if name in (None, value.name)]
+    if len(found) > 1:
+        found = [value for value in found if len(value.type.tensor_type.shape.dim) == 4]
+    if len(found) != 1:
+        names = ", ".join(repr(value.name) for value in inputs) or "none"
+        problem = "Name the input to feed" if name is None else f"There is no input {name!r}"
+        raise ValueError(f"{problem}. The model's inputs are {names}.")
+    declared, onnx = found[0].type.tensor_type, require("onnx", "Exporting to ONNX", "onnx")
+    dims = tuple(
+        d.dim_value if d.dim_value > 0 else d.dim_param or None for d in declared.shape.dim
+    )
+    dtype = onnx.helper.tensor_dtype_to_np_dtype(declared.elem_type)
+    return found[0].name, dims if declared.HasField("shape") else None, dtype
+
+
+def model_fields(source: Any, overrides: Fields) -> Fields:
+    """Size, layout, channels and dtype, from a model, a ``Session`` or one of its ``inputs``."""
+    if isinstance(source, str | os.PathLike | bytes) or hasattr(source, "graph"):
+        name, dims, dtype = declared_input(read_model(source), None)
+        source = SimpleNamespace(name=name, shape=dims, dtype=dtype)
+    if hasattr(source, "inputs"):
+        images = [info for info in source.inputs if info.shape is not None and len(info.shape) == 4]
+        if len(images) != 1:
+            raise ValueError(
+                f"The model has {len(images)} inputs with four axes. Pass one of session.inputs: "
+                + ", ".join(f"{info.name!r} ({info})" for info in source.inputs)
+            )
+        source = images[0]
+    if not all(hasattr(source, name) for name in ("name", "shape", "dtype")):
+        raise TypeError(
+            f"model must be a model, a Session or one of its inputs, got {type(source).__name__}"
+        )
+    shape, label = list(source.shape or ()), f"The input {source.name!r} {source.shape}"
+    if len(shape) != 4:
+        raise ValueError(f"{label} is not a batch of images, which has four axes")
+    layouts = [name for name, axis in (("nchw", 1), ("nhwc", 3)) if shape[axis] in (1, 3)]
+    layout = overrides.get("layout") or (layouts[0] if len(layouts) == 1 else None)
+    if layout is None:
+        raise ValueError(f"{label} does not show which axis has its 1 or 3 channels. Pass layout=.")
+    channels, height, width = shape[1:] if layout == "nchw" else (shape[3], *shape[1:3])
+    if isinstance(channels, int) and channels not in (1, 3):
+        raise ValueError(f"{label} has {channels} channels as {layout}, and clbridge makes 1 or 3")
+    fields: Fields = {"layout": layout, "dtype": source.dtype.name}
+    for name, length in (("width", width), ("height", height)):
+        if not isinstance(length, int) and name not in overrides:
+            raise ValueError(f"{label} has a free {name}. Pass width= and height=.")
+        if isinstance(length, int) and overrides.get(name, length) != length:
+            raise ValueError(f"{label} has {name} {length}, not {overrides[name]}")
+        fields[name] = length
+    if channels == 1:
+        fields["channels"] = "gray"
+    if source.dtype == "uint8" and "quant_scale" not in overrides:
+        fields["scale"] = 1
+    return fields | overrides
