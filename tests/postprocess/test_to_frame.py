@@ -3,7 +3,7 @@ import dataclasses
 import cv2
 import numpy as np
 import pytest
-from hypothesis import given
+from hypothesis import given, settings
 from hypothesis import strategies as st
 from numpy.testing import assert_allclose, assert_array_equal
 
@@ -21,6 +21,7 @@ def noise(*shape):
 
 @pytest.mark.kernels
 @pytest.mark.parametrize("name", ["gray", "rgb", "bgra", "gbrp", "nv12", "yv12"])
+@settings(max_examples=15)
 @given(st.data(), st.integers(1, 40), st.integers(1, 12), st.sampled_from(cases.FILTERS))
 def test_against_the_reference(queue, kernels, name, data, columns, rows, method):
     fmt, block, _ = data.draw(cases.pitched_frames(name, whole=True))

@@ -2,8 +2,7 @@
 
 import numpy as np
 import pytest
-from hypothesis import given
-from hypothesis import strategies as st
+from hypothesis import given, settings
 from numpy.testing import assert_allclose
 
 import clbridge as cb
@@ -40,10 +39,14 @@ def check(queue, kernels, spec, fmt, block, rgb):
 
 @pytest.mark.kernels
 @pytest.mark.parametrize("name", frames.NAMES)
-@given(st.data())
-def test_every_format(queue, kernels, name, data):
-    frame = data.draw(cases.pitched_frames(name))
-    check(queue, kernels, data.draw(cases.specs(**OUTPUTS.get(name, {}))), *frame)
+def test_every_format(queue, kernels, name):
+    # Nearly every example compiles a program, so the commonest formats get the most.
+    @settings(max_examples=settings().max_examples if name in ("rgb", "nv12") else 10)
+    @given(cases.pitched_frames(name), cases.specs(**OUTPUTS.get(name, {})))
+    def examples(frame, spec):
+        check(queue, kernels, spec, *frame)
+
+    examples()
 
 
 @pytest.mark.parametrize("name", ["rgb", "nv12"])
