@@ -36,6 +36,7 @@ INLINE float2 place_point(global const placement *p, float2 point)
 INLINE float4 place_box(global const placement *p, float4 box)
 {
     const float2 low = vload2(0, p->low), high = vload2(0, p->high);
-    const float2 a = clamp(place_point(p, box.lo), low, high), b = clamp(place_point(p, box.hi), low, high);
+    const float2 a = clamp(place_point(p, box.lo), low, high),
+                 b = clamp(place_point(p, box.hi), low, high);
     return (float4)(fmin(a, b), fmax(a, b));
 }

@@ -87,7 +87,8 @@ INLINE void open_crop(global const crop_plan *p, float4 box, bool used, canvas *
     int2 target = resized(p, p->transposed ? source.yx : source);
     const int2 at = {placed(p, p->width - target.x), placed(p, p->height - target.y)};
     const int2 start = max(at, (int2)0), stop = min(at + target, (int2)(p->width, p->height));
-    c->content = (rectangle){start.x, start.y, used * (stop.x - start.x), used * (stop.y - start.y)};
+    c->content =
+        (rectangle){start.x, start.y, used * (stop.x - start.x), used * (stop.y - start.y)};
 
     const int2 skipped = p->transposed ? (start - at).yx : start - at;
     target = p->transposed ? target.yx : target;
@@ -236,7 +237,8 @@ INLINE colour filter_crop(TAKE_FRAME, span x, span y, int2 taps, integer left, r
         for (int j = 0; j < taps.y; j++) {
             const int row = FIRST_LANE(stored_position(y, (integer)(top + j)));
             const real weight = tap_weight(y, (integer)top, (real)phase_y, j);
-            column = add_weighted(column, read_pixels(GIVE_FRAME(f), columns, row, first, windows), weight);
+            column = add_weighted(column, read_pixels(GIVE_FRAME(f), columns, row, first, windows),
+                                  weight);
             down += weight;
         }
         sum = add_weighted(sum, column, across);
@@ -256,11 +258,14 @@ kernel void crops(global const crop_plan *p, global uchar *out, long out_offset,
                 p->width, p->height, {0, 0, 0, 0}, p->transposed, p->encode};
     boxes += boxes_offset + n * box_stride;
     const float4 box = {
-        read_corner(boxes, box_kind), read_corner(boxes + corner_stride, box_kind),
-        read_corner(boxes + 2 * corner_stride, box_kind), read_corner(boxes + 3 * corner_stride, box_kind),
+        read_corner(boxes, box_kind),
+        read_corner(boxes + corner_stride, box_kind),
+        read_corner(boxes + 2 * corner_stride, box_kind),
+        read_corner(boxes + 3 * corner_stride, box_kind),
     };
     span x, y;
-    open_crop(p, box, count_offset < 0 || n < *(global const int *)(count + count_offset), &c, &x, &y);
+    open_crop(p, box, count_offset < 0 || n < *(global const int *)(count + count_offset), &c, &x,
+              &y);
     const int2 taps = {tap_count(x), tap_count(y)};
 
 #if LANES == 1
@@ -268,7 +273,8 @@ kernel void crops(global const crop_plan *p, global uchar *out, long out_offset,
     if (find_result(&c, &u, &v)) {
         float phase_x, phase_y;
         const int left = first_tap(x, u, &phase_x), top = first_tap(y, v, &phase_y);
-        const colour value = filter_crop(GIVE_FRAME(&f), x, y, taps, left, phase_x, top, phase_y, (int2)0, 0);
+        const colour value =
+            filter_crop(GIVE_FRAME(&f), x, y, taps, left, phase_x, top, phase_y, (int2)0, 0);
         write_results(&c, u, v, finish(&f, &c, value));
     }
 #else
@@ -286,10 +292,12 @@ kernel void crops(global const crop_plan *p, global uchar *out, long out_offset,
         const float16 phase = vload16(0, phases_x);
         const int2 a = stored_position(x, left).s08, b = stored_position(x, left + taps.x - 1).s7f;
         const int2 first = LESSER(a, b), last = GREATER(a, b);
-        const bool near = fits_windows(&f, first.lo, last.lo, 2) && fits_windows(&f, first.hi, last.hi, 2);
+        const bool near =
+            fits_windows(&f, first.lo, last.lo, 2) && fits_windows(&f, first.hi, last.hi, 2);
         for (int j = 0; j < rows; j++) {
-            const colour value = near ? filter_crop(&f, x, y, taps, left, phase, tops[j], phases_y[j], first, 2)
-                                      : filter_crop(&f, x, y, taps, left, phase, tops[j], phases_y[j], first, 0);
+            const colour value =
+                near ? filter_crop(&f, x, y, taps, left, phase, tops[j], phases_y[j], first, 2)
+                     : filter_crop(&f, x, y, taps, left, phase, tops[j], phases_y[j], first, 0);
             write_results(&c, u, begin + j, finish(&f, &c, value));
         }
     }

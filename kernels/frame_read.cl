@@ -37,8 +37,9 @@ typedef struct {
 
 #define SOURCE_PARAMETERS(n) read_only image2d_t image##n, long top##n, long down##n
 #define FRAME(width, decode) {{top0, top1, top2}, {down0, down1, down2}, width, decode}
-#define TAKE_FRAME \
-    read_only image2d_t image0, read_only image2d_t image1, read_only image2d_t image2, const frame *f
+#define TAKE_FRAME                                                                      \
+    read_only image2d_t image0, read_only image2d_t image1, read_only image2d_t image2, \
+        const frame *f
 #define GIVE_FRAME(f) image0, image1, image2, f
 
 #else
@@ -69,11 +70,14 @@ INLINE global const uchar *row_of(const frame *f, int source, int y)
 
 constant sampler_t exactly = CLK_NORMALIZED_COORDS_FALSE | CLK_ADDRESS_NONE | CLK_FILTER_NEAREST;
 
-INLINE float read_sample(read_only image2d_t image, const frame *f, int source, int at, int x, int y)
+INLINE float read_sample(read_only image2d_t image, const frame *f, int source, int at, int x,
+                         int y)
 {
     const uint texel = source ? TEXEL1 : TEXEL0;
-    const uint sample = (source ? (x >> SUB_X) * STEP1 : x * STEP0) / SAMPLE_BYTES + at / SAMPLE_BYTES;
-    const int2 where = {sample / texel, f->top[source] + (source ? y >> SUB_Y : y) * f->down[source]};
+    const uint sample =
+        (source ? (x >> SUB_X) * STEP1 : x * STEP0) / SAMPLE_BYTES + at / SAMPLE_BYTES;
+    const int2 where = {sample / texel,
+                        f->top[source] + (source ? y >> SUB_Y : y) * f->down[source]};
 #if IMAGE == 2
     float4 all = convert_float4(read_imageui(image, exactly, where));
 #else
@@ -126,14 +130,16 @@ INLINE int bytes_of(int source, int first, int last)
 INLINE bool fits_windows(const frame *f, int first, int last, int windows)
 {
     return GREATER(bytes_of(0, first, last), bytes_of(1, first, last)) <= WINDOW * windows
-           && LESSER(bytes_of(0, 0, f->width - 1), bytes_of(1, 0, f->width - 1)) >= WINDOW * windows;
+           && LESSER(bytes_of(0, 0, f->width - 1), bytes_of(1, 0, f->width - 1))
+                  >= WINDOW * windows;
 }
 
 INLINE unit read_unit(const frame *f, int source, int16 x, int y, int2 first, int windows)
 {
     const int step = source ? STEP1 : STEP0, sub = source ? SUB_X : 0;
     const int size = bytes_of(source, 0, f->width - 1);
-    return gather(row_of(f, source, y), size, step, x >> sub, (int2)(first.lo >> sub, first.hi >> sub), windows);
+    return gather(row_of(f, source, y), size, step, x >> sub,
+                  (int2)(first.lo >> sub, first.hi >> sub), windows);
 }
 
 INLINE float16 component(unit words, int at)

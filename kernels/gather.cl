@@ -19,7 +19,8 @@
 typedef struct __attribute__((packed)) { int value; } unaligned_int;
 typedef struct __attribute__((packed)) { int8 value; } unaligned_int8;
 
-// The words at `index`: for the low 8 lanes counted from byte `start.lo`, and for the rest `start.hi`.
+// The words at `index`: for the low 8 lanes counted from byte `start.lo`, and for the rest
+// `start.hi`.
 INLINE int16 pick(global const uchar *row, int2 start, int windows, int16 index)
 {
     global const unaligned_int8 *low = (global const unaligned_int8 *)(row + start.lo);

@@ -21,11 +21,13 @@ kernel void decode_grid(VIEW(raw), VIEW(points), int point_count, VIEW(scores), 
     vstore4((float4)(cell + offset, exp(size)) * stride, row, out_boxes);
 
     for (int k = 0; k < point_count; k++) {
-        const float2 point = {read_at(points, image, i, 2 * k, 0), read_at(points, image, i, 2 * k + 1, 0)};
+        const float2 point = {read_at(points, image, i, 2 * k, 0),
+                              read_at(points, image, i, 2 * k + 1, 0)};
         vstore2((cell + point) * stride, row * point_count + k, out_points);
     }
     for (int k = 0; present(scores) && k < classes; k++)
-        out_scores[row * classes + k] = read_at(scores, image, i, k, 0) * read_at(objectness, image, i, 0, 0);
+        out_scores[row * classes + k] =
+            read_at(scores, image, i, k, 0) * read_at(objectness, image, i, 0, 0);
 }
 
 // Logits to probabilities: a softmax over the classes, or a sigmoid for each.

@@ -23,9 +23,60 @@ INLINE float score_of(ulong key)
 INLINE float share(float score, float top) { return score == top ? 1.0f : exp(score - top); }
 
 // NaN is left out of the sum.
-INLINE float counted_share(float score, float top) { return score == score ? share(score, top) : 0.0f; }
+INLINE float counted_share(float score, float top)
+{
+    return score == score ? share(score, top) : 0.0f;
+}
 
 #if LANES == 1
+
+// Key i of a row, which the program that selects keys defines.
+INLINE ulong key_at(global const uchar *row, long stride, uint i);
+
+typedef struct {
+    ulong threshold;
+    uint counts[256], found, wanted;
+} selection;
+
+// A whole work group copies the k largest of n keys to `chosen`, in no order; k may be 0. It finds
+// the k-th a byte at a time, by counting.
+INLINE void select_keys(local selection *s, global const uchar *row, long stride, uint n, uint k,
+                        global ulong *chosen)
+{
+    const uint id = get_local_id(0);
+    if (id == 0) {
+        s->found = 0;
+        s->wanted = k;
+        s->threshold = 0;
+    }
+    for (int shift = 56; shift >= 0; shift -= 8) {
+        for (uint digit = id; digit < 256; digit += GROUP)
+            s->counts[digit] = 0;
+        barrier(CLK_LOCAL_MEM_FENCE);
+        // Once `wanted` is 0, the keys from the threshold up are exactly k.
+        uint left = s->wanted;
+        const ulong prefix = s->threshold >> shift >> 8;
+        for (uint i = id, stop = left ? n : 0; i < stop; i += GROUP) {
+            const ulong digits = key_at(row, stride, i) >> shift;
+            if (digits >> 8 == prefix)
+                atomic_inc(&s->counts[digits & 255]);
+        }
+        barrier(CLK_LOCAL_MEM_FENCE);
+        if (id == 0 && left) {
+            uint digit = 255;
+            for (; s->counts[digit] < left; digit--)
+                left -= s->counts[digit];
+            s->threshold = (prefix << 8 | digit) << shift;
+            s->wanted = s->counts[digit] == left ? 0 : left;
+        }
+        barrier(CLK_LOCAL_MEM_FENCE);
+    }
+    for (uint i = id, stop = k ? n : 0; i < stop; i += GROUP) {
+        const ulong key = key_at(row, stride, i);
+        if (key >= s->threshold)
+            chosen[atomic_inc(&s->found)] = key;
+    }
+}
 
 // A whole work group sorts `count` keys, largest first. This is the bitonic network in which
 // every exchange goes the same way, so `count` need not be a power of two.

@@ -5,7 +5,8 @@
 // How the frame's axes fall on the logits', as (x, y) pairs. The logits are [batch, channel, y, x]
 // with y and x as the frame has them.
 #define MAPPING_PARAMETERS float4 affine, int4 bounds, int4 covered, int length, int windows
-#define MAPPING {affine.lo, affine.hi, bounds.lo, bounds.hi, covered.lo, covered.hi, length, windows}
+#define MAPPING \
+    {affine.lo, affine.hi, bounds.lo, bounds.hi, covered.lo, covered.hi, length, windows}
 
 typedef struct {
     float2 scale, shift;  // From a pixel's index to a position among the logits.
@@ -33,23 +34,30 @@ INLINE corners find_corners(const mapping *m, int x, int y)
 }
 
 // A weight of zero must not let an infinite neighbour through.
-INLINE real between(real a, real b, real share) { return share > 0.0f ? a * (1.0f - share) + b * share : a; }
+INLINE real between(real a, real b, real share)
+{
+    return share > 0.0f ? a * (1.0f - share) + b * share : a;
+}
 
 INLINE real logit_row(view logits, const mapping *m, const corners *c, global const uchar *row)
 {
     const long stride = logits.strides.s3;
-    return between(read_columns(row, stride, logits.kind, m->length, c->left, c->first, m->windows),
-                   read_columns(row, stride, logits.kind, m->length, c->right, c->first, m->windows),
-                   c->across);
+    return between(
+        read_columns(row, stride, logits.kind, m->length, c->left, c->first, m->windows),
+        read_columns(row, stride, logits.kind, m->length, c->right, c->first, m->windows),
+        c->across);
 }
 
-INLINE real logit(view logits, const mapping *m, const corners *c, int image, int channel, int x, int y)
+INLINE real logit(view logits, const mapping *m, const corners *c, int image, int channel, int x,
+                  int y)
 {
 #if RESIZE
     return between(logit_row(logits, m, c, address(logits, image, channel, c->top, 0)),
-                   logit_row(logits, m, c, address(logits, image, channel, c->bottom, 0)), (real)c->down);
+                   logit_row(logits, m, c, address(logits, image, channel, c->bottom, 0)),
+                   (real)c->down);
 #else
-    return read_run(address(logits, image, channel, y, x), logits.strides.s3, logits.kind, m->end.x - x);
+    return read_run(address(logits, image, channel, y, x), logits.strides.s3, logits.kind,
+                    m->end.x - x);
 #endif
 }
 
@@ -68,7 +76,8 @@ kernel void class_map(global uchar *out, long out_offset, int width, int height,
             const corners c = find_corners(&m, x, y);
             real best = -INFINITY;
             for (int channel = 0; channel < classes; channel++)
-                keep_best(logit(logits, &m, &c, image, channel, x, y), (integer)channel, &best, &index);
+                keep_best(logit(logits, &m, &c, image, channel, x, y), (integer)channel, &best,
+                          &index);
             index = (x + LANE_IDS >= m.begin.x) & (x + LANE_IDS < m.end.x) ? index : 0;
         }
         const long at = ((long)image * height + y) * width + x;
@@ -111,8 +120,10 @@ kernel void threshold_mask(global uchar *out, long out_offset, int width, int he
         integer inside = 0;
         if (used && x + LANES > left && x < right) {
             const corners c = find_corners(&m, x, y);
-            const real column = to_real(x + LANE_IDS), value = logit(logits, &m, &c, image, channel, x, y);
-            inside = select((integer)0, (integer)1, (value > threshold) & (column >= left) & (column < right));
+            const real column = to_real(x + LANE_IDS),
+                       value = logit(logits, &m, &c, image, channel, x, y);
+            inside = select((integer)0, (integer)1,
+                            (value > threshold) & (column >= left) & (column < right));
         }
         const long at = (((long)image * channels + channel) * height + y) * width + x;
         write_bytes(out + out_offset + at, 1, 0, width - x, inside);
@@ -126,14 +137,16 @@ kernel void combine(global float *out, int width, int height, VIEW(prototypes), 
     OPEN_VIEW(prototypes);
     OPEN_VIEW(coefficients);
     OPEN_VIEW(counts);
-    const int y = work_id(1), image = get_global_id(2) / detections, n = get_global_id(2) % detections;
+    const int y = work_id(1), image = get_global_id(2) / detections,
+              n = get_global_id(2) % detections;
     if (y >= height || (present(counts) && n >= read_at(counts, image, 0, 0, 0)))
         return;
     FOR_EACH_RUN(x, width) {
         real sum = 0.0f;
         for (int k = 0; k < depth; k++)
             sum += read_at(coefficients, image, n, k, 0)
-                   * read_run(address(prototypes, image, k, y, x), prototypes.strides.s3, prototypes.kind, width - x);
+                   * read_run(address(prototypes, image, k, y, x), prototypes.strides.s3,
+                              prototypes.kind, width - x);
         float lanes[LANES];
         store_lanes(sum, lanes);
         for (int i = 0; i < LESSER(width - x, LANES); i++)

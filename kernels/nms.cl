@@ -4,7 +4,8 @@
 //
 // A key's index is box * classes + class. Each image has room for `capacity` keys.
 //
-// RUN  the boxes that a work item of `candidates` has: 1 on a GPU, or a multiple of 16
+// RUN      the boxes that a work item of `candidates` has: 1 on a GPU, or a multiple of 16
+// LEADERS  on a GPU, the keys that are sorted first; each image has room for that many more
 
 typedef struct {
     view boxes;
@@ -52,7 +53,8 @@ kernel void candidates(VIEW(boxes), int format, VIEW(scores), VIEW(objectness), 
     OPEN_VIEW(scores);
     OPEN_VIEW(objectness);
     const int image = get_global_id(1), first = work_id(0) * RUN, count = LESSER(n - first, RUN);
-    const collector c = {boxes, format, image, classes, threshold, keys + image * capacity, counts + image};
+    const collector c = {boxes,         format, image, classes, threshold, keys + image * capacity,
+                         counts + image};
     if (count <= 0)
         return;
 
@@ -64,7 +66,9 @@ kernel void candidates(VIEW(boxes), int format, VIEW(scores), VIEW(objectness), 
             float16 best = -INFINITY;
             int16 labels = 0;
             for (int k = 0; k < classes; k += 16) {
-                const float16 x = factor * read_run(address(scores, image, box, k, 0), scores.strides.s2, scores.kind, classes - k);
+                const float16 x = factor
+                                  * read_run(address(scores, image, box, k, 0), scores.strides.s2,
+                                             scores.kind, classes - k);
                 if (multi_label)
                     offer_lanes(&c, x, (int16)box, k + LANE_IDS);
                 else
@@ -89,9 +93,9 @@ kernel void candidates(VIEW(boxes), int format, VIEW(scores), VIEW(objectness), 
     integer labels[RUN / LANES];
     for (int i = 0; i * LANES < count; i++) {
         const int box = first + i * LANES;
-        factor[i] = present(objectness)
-                        ? read_run(address(objectness, image, box, 0, 0), objectness.strides.s1, objectness.kind, n - box)
-                        : (real)1.0f;
+        factor[i] = present(objectness) ? read_run(address(objectness, image, box, 0, 0),
+                                                   objectness.strides.s1, objectness.kind, n - box)
+                                        : (real)1.0f;
         best[i] = -INFINITY;
         labels[i] = 0;
     }
@@ -106,7 +110,8 @@ kernel void candidates(VIEW(boxes), int format, VIEW(scores), VIEW(objectness), 
                 int16 label = labels[i];
 #pragma unroll
                 for (int k = 0; k < 8; k++)
-                    keep_best(factor[i] * vload16(i, row + k * step), (int16)(done + k), &top, &label);
+                    keep_best(factor[i] * vload16(i, row + k * step), (int16)(done + k), &top,
+                              &label);
                 best[i] = top;
                 labels[i] = label;
             }
@@ -116,7 +121,9 @@ kernel void candidates(VIEW(boxes), int format, VIEW(scores), VIEW(objectness), 
     for (int k = 0; k < classes; k++) {
         for (int i = k < done ? plain : 0; i * LANES < count; i++) {
             const int box = first + i * LANES;
-            const real x = factor[i] * read_run(address(scores, image, box, k, 0), scores.strides.s1, scores.kind, n - box);
+            const real x = factor[i]
+                           * read_run(address(scores, image, box, k, 0), scores.strides.s1,
+                                      scores.kind, n - box);
             if (multi_label)
                 offer_lanes(&c, x, box + LANE_IDS, (integer)k);
             else
@@ -148,7 +155,8 @@ typedef struct {
 INLINE candidate open_key(ulong key, view boxes, int format, view labels, int classes, int image)
 {
     const uint index = index_of(key) / classes;
-    const int label = present(labels) ? convert_int_sat_rte(read_at(labels, image, index, 0, 0)) : index_of(key) % classes;
+    const int label = present(labels) ? convert_int_sat_rte(read_at(labels, image, index, 0, 0))
+                                      : index_of(key) % classes;
     return (candidate){read_box(boxes, format, image, index), score_of(key), index, label};
 }
 
@@ -157,7 +165,8 @@ INLINE bool is_suppressed(candidate c, kept_boxes k, int count, float iou, int p
     if (iou >= 1.0f)
         return false;
     for (int i = 0; i < count; i += LANES) {
-        const integer rivals = (i + LANE_IDS < count) & (per_class ? load_lanes(k.label + i) == c.label : (integer)-1);
+        const integer rivals =
+            (i + LANE_IDS < count) & (per_class ? load_lanes(k.label + i) == c.label : (integer)-1);
         if (any_lane(rivals)
             && any_lane(rivals & overlaps(c.box, load_lanes(k.left + i), load_lanes(k.top + i),
                                           load_lanes(k.right + i), load_lanes(k.bottom + i), iou)))
@@ -184,24 +193,33 @@ INLINE void keep(candidate c, kept_boxes k, results r, int row)
     write_row(r, row, place_box(r.place, c.box), c.score, c.label, c.index);
 }
 
+#if LANES == 1
+INLINE ulong key_at(global const uchar *keys, long stride, uint i)
+{
+    return ((global const ulong *)keys)[i];
+}
+#endif
+
 #define RESULT(name) global uchar *name, long name##_offset
-#define RESULT_ROW(type, name, width) ((global type *)(name + name##_offset) + (long)image * (width))
+#define RESULT_ROW(type, name, width) \
+    ((global type *)(name + name##_offset) + (long)image * (width))
 
 // A work group an image. On a CPU that is one work item.
 kernel void suppress(VIEW(boxes), int format, VIEW(labels), int classes, float iou, int per_class,
                      int limit, global ulong *keys, long capacity, global uint *counts,
                      global float *work, int room, global const placement *places, int place_stride,
-                     RESULT(out_boxes), RESULT(out_scores), RESULT(out_classes), RESULT(out_indices),
-                     RESULT(out_count))
+                     RESULT(out_boxes), RESULT(out_scores), RESULT(out_classes),
+                     RESULT(out_indices), RESULT(out_count))
 {
     OPEN_VIEW(boxes);
     OPEN_VIEW(labels);
     const int image = get_group_id(0), id = get_local_id(0);
-    const results r = {RESULT_ROW(float, out_boxes, 4L * limit), RESULT_ROW(float, out_scores, limit),
-                       RESULT_ROW(int, out_classes, limit), RESULT_ROW(int, out_indices, limit),
-                       places + image * place_stride};
+    const results r = {RESULT_ROW(float, out_boxes, 4L * limit),
+                       RESULT_ROW(float, out_scores, limit), RESULT_ROW(int, out_classes, limit),
+                       RESULT_ROW(int, out_indices, limit), places + image * place_stride};
     work += 5L * room * image;
-    const kept_boxes k = {work, work + room, work + 2L * room, work + 3L * room, (global int *)work + 4L * room};
+    const kept_boxes k = {work, work + room, work + 2L * room, work + 3L * room,
+                          (global int *)work + 4L * room};
     keys += image * capacity;
     const uint total = counts[image];
     int count = 0;
@@ -226,10 +244,18 @@ kernel void suppress(VIEW(boxes), int format, VIEW(labels), int classes, float i
     local int batch_label[GROUP], row_of[GROUP], next_count;
     local uint alive[GROUP], beaten_by[GROUP][WORDS];
 
-    sort_keys(keys, total);
+    local selection state;
+
+    // The limit is usually reached within the best few, so of many only those are sorted at first.
+    const uint leaders = total > LEADERS ? LEADERS : 0;
+    global ulong *best = keys + capacity - LEADERS;
+    select_keys(&state, (global const uchar *)keys, 0, total, leaders, best);
+    sort_keys(best, leaders);
     for (uint start = 0; start < total && count < limit; start += GROUP) {
+        sort_keys(keys, start == leaders ? total : 0);
         const bool exists = start + id < total;
-        const candidate c = open_key(keys[exists ? start + id : start], boxes, format, labels, classes, image);
+        const ulong key = (start < leaders ? best : keys)[exists ? start + id : start];
+        const candidate c = open_key(key, boxes, format, labels, classes, image);
         const bool survives = exists && !is_suppressed(c, k, count, iou, per_class);
         batch_box[id] = c.box;
         batch_label[id] = c.label;
@@ -240,7 +266,8 @@ kernel void suppress(VIEW(boxes), int format, VIEW(labels), int classes, float i
             uint bits = 0;
             for (int j = 32 * word; survives && j < LESSER(id, 32 * word + 32); j++) {
                 const float4 b = batch_box[j];
-                if (alive[j] && (!per_class || batch_label[j] == c.label) && iou < 1.0f && overlaps(c.box, b.x, b.y, b.z, b.w, iou))
+                if (alive[j] && (!per_class || batch_label[j] == c.label) && iou < 1.0f
+                    && overlaps(c.box, b.x, b.y, b.z, b.w, iou))
                     bits |= 1u << j;
             }
             beaten_by[id][word] = bits;

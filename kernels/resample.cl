@@ -25,8 +25,9 @@ INLINE colour resample(TAKE_FRAME, global const plan *p, axis x, axis y, int u, 
 #pragma unroll
 #endif
         for (int i = 0; i < (TAPS_X ? TAPS_X : x.count); i++)
-            row = add_weighted(row, read_pixels(GIVE_FRAME(f), columns + i, top + j, first, WINDOWS),
-                               load_lanes(weights(p, x) + i * x.length + u));
+            row =
+                add_weighted(row, read_pixels(GIVE_FRAME(f), columns + i, top + j, first, WINDOWS),
+                             load_lanes(weights(p, x) + i * x.length + u));
 #endif
         sum = TAPS_Y == 1 ? row : add_weighted(sum, row, (real)weights(p, y)[j * y.length + v]);
     }
@@ -67,7 +68,8 @@ kernel void preprocess(PLAN_PARAMETERS)
 {
     OPEN_PLAN(f, c);
     const axis x = p->x, y = p->y;
-    for (int v = 16 * band(y.length / 16, 0), last = 16 * band(y.length / 16, 1); v < last; v += 16) {
+    for (int v = 16 * band(y.length / 16, 0), last = 16 * band(y.length / 16, 1); v < last;
+         v += 16) {
         for (int u = 0; u < count_u(&c); u += 16) {
             float16 tile[3][16];
             for (int j = 0; j < 16; j++) {

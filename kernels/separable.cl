@@ -28,7 +28,8 @@ INLINE void blend_rows(const frame *f, int top, int taps, global const float *we
         for (int i = 0; i < size; i++) {
             line[i] = 0.0f;
             for (int j = 0; j < taps; j++)
-                line[i] += load_sample(start + j * f->pitch[0] + i * SAMPLE_BYTES) * weight[j * apart];
+                line[i] +=
+                    load_sample(start + j * f->pitch[0] + i * SAMPLE_BYTES) * weight[j * apart];
         }
         return;
     }
@@ -60,7 +61,8 @@ INLINE void blend_rows(const frame *f, int top, int taps, global const float *we
         const int2 halves = {x, LESSER(x + 8, stop - 1)};
         colour s = BLACK;
         for (int j = 0; j < taps; j++)
-            s = add_weighted(s, read_pixels(f, columns, top + j, halves, WINDOWS), (real)weight[j * apart]);
+            s = add_weighted(s, read_pixels(f, columns, top + j, halves, WINDOWS),
+                             (real)weight[j * apart]);
 #define PIXEL(lane) s.r.s##lane, s.g.s##lane, s.b.s##lane, s.b.s##lane
         vstore16((float16)(PIXEL(0), PIXEL(1), PIXEL(2), PIXEL(3)), 0, line);
         vstore16((float16)(PIXEL(4), PIXEL(5), PIXEL(6), PIXEL(7)), 1, line);
@@ -107,7 +109,8 @@ kernel void preprocess(PLAN_PARAMETERS, int run)  // `run` results share one fil
             const int end = LESSER(begin + run, x.length);
             const int first = LESSER(columns[begin], columns[end - 1]);
             const int stop = GREATER(columns[begin], columns[end - 1]) + x.count;
-            blend_rows(&f, starts(p, y)[v], y.count, weights(p, y) + v, y.length, first, stop, line);
+            blend_rows(&f, starts(p, y)[v], y.count, weights(p, y) + v, y.length, first, stop,
+                       line);
             line[(stop - first) * STRIDE] = 0.0f;  // The fourth float of the last RGB pixel.
 
             for (int u = begin; u < end; u += 16) {
@@ -116,7 +119,8 @@ kernel void preprocess(PLAN_PARAMETERS, int run)  // `run` results share one fil
                 for (int k = 0; k < 4; k++)
                     q[k] = filter_four(line, first, columns + u + 4 * k, x.count,
                                        weights(p, x) + u + 4 * k, x.length);
-                const colour value = {channel_of(q, IN_LINE(0, AT0)), channel_of(q, IN_LINE(1, AT1)),
+                const colour value = {channel_of(q, IN_LINE(0, AT0)),
+                                      channel_of(q, IN_LINE(1, AT1)),
                                       channel_of(q, IN_LINE(2, AT2))};
                 write_results(&c, u, v, finish(&f, &c, value));
             }

@@ -74,7 +74,8 @@ INLINE pixels finish(const frame *f, const canvas *c, colour value)
 INLINE pixels padding(const canvas *c)
 {
     const float *pad = c->encode.pad;
-    return (pixels){to_elements((real)pad[0]), to_elements((real)pad[1]), to_elements((real)pad[2])};
+    return (pixels){to_elements((real)pad[0]), to_elements((real)pad[1]),
+                    to_elements((real)pad[2])};
 }
 
 // Writes the first `count` lanes: one at pixel number `at`, and the next every `stride` pixels.
@@ -90,7 +91,8 @@ INLINE void write_pixels(const canvas *c, long at, int stride, int count, pixels
         store_all(((elements)(PIXEL(0), PIXEL(1), PIXEL(2), PIXEL(3), PIXEL(4), p.c0.s5)), out);
         store_all(((elements)(p.c1.s5, p.c2.s5, PIXEL(6), PIXEL(7), PIXEL(8), PIXEL(9), p.c0.sa,
                               p.c1.sa)), out + 16);
-        store_all(((elements)(p.c2.sa, PIXEL(b), PIXEL(c), PIXEL(d), PIXEL(e), PIXEL(f))), out + 32);
+        store_all(((elements)(p.c2.sa, PIXEL(b), PIXEL(c), PIXEL(d), PIXEL(e), PIXEL(f))),
+                  out + 32);
 #undef PIXEL
 #else
         store_all(p.c0, out);

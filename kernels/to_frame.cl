@@ -1,4 +1,5 @@
-// A model's picture into a frame of bytes. A lane is one pixel, or a block of 2x2 that shares chroma.
+// A model's picture into a frame of bytes. A lane is one pixel, or a block of 2x2 that shares
+// chroma.
 //
 // CHANNELS  of the tensor: 1 or 3
 // BLOCK     1, or 2 for YUV 4:2:0
@@ -11,7 +12,8 @@
 typedef struct { int count, length, start, weights; } axis;
 
 typedef struct {
-    int left, top, right, bottom;  // The pixels to write. The tables start at the block of the first.
+    int left, top, right,
+        bottom;  // The pixels to write. The tables start at the block of the first.
     int components;                // 1 or 3.
     int length;                    // Of the tensor's rows.
     axis x, y;
@@ -33,7 +35,8 @@ INLINE real component(const plan *p, int index, const real *value)
 INLINE integer to_byte(real value) { return nearest_integer(limit(value, 0.0f, 255.0f)); }
 
 // The tensor is [batch, channel, y, x], with y and x as the frame has them.
-INLINE void filter(global const plan *table, const plan *p, view tensor, int image, int u, int v, real *value)
+INLINE void filter(global const plan *table, const plan *p, view tensor, int image, int u, int v,
+                   real *value)
 {
     global const int *words = (global const int *)table;
     global const float *weights = (global const float *)table;
@@ -47,7 +50,8 @@ INLINE void filter(global const plan *table, const plan *p, view tensor, int ima
             global const uchar *row = address(tensor, image, k, words[y.start + v] + j, 0);
             real across = 0.0f;
             for (int i = 0; i < (TAPS ? TAPS : x.count); i++) {
-                const real raw = read_columns(row, tensor.strides.s3, tensor.kind, p->length, columns + i, first, WINDOWS);
+                const real raw = read_columns(row, tensor.strides.s3, tensor.kind, p->length,
+                                              columns + i, first, WINDOWS);
                 // Clamped first, so that one wild value cannot stain its neighbours. NaN becomes 0.
                 across += limit(raw * p->gain[k] + p->bias[k], 0.0f, 255.0f)
                           * load_lanes(weights + x.weights + i * x.length + u);
@@ -95,7 +99,8 @@ kernel void to_frame(global const plan *table, VIEW(tensor), int image, COMPONEN
         for (int k = 0; k < CHANNELS; k++)
             mean[k] = 0.0f;
         for (int part = 0; part < BLOCK * BLOCK; part++) {
-            const int dx = part % BLOCK, dy = part / BLOCK, x = bx * BLOCK + dx, y = by * BLOCK + dy;
+            const int dx = part % BLOCK, dy = part / BLOCK, x = bx * BLOCK + dx,
+                      y = by * BLOCK + dy;
             real value[CHANNELS];
             filter(table, p, tensor, image, dx * p->x.length / BLOCK + u,
                    dy * p->y.length / BLOCK + v, value);
@@ -107,7 +112,8 @@ kernel void to_frame(global const plan *table, VIEW(tensor), int image, COMPONEN
         }
         if (p->components == 1)
             continue;
-        const integer second = to_byte(component(p, 1, mean)), third = to_byte(component(p, 2, mean));
+        const integer second = to_byte(component(p, 1, mean)),
+                      third = to_byte(component(p, 2, mean));
         if (PACKED) {  // Green is in the middle, and any alpha is last and opaque.
             const integer red = to_byte(component(p, 0, mean));
             const integer ends = offset0 < offset2 ? red | third << 16 : third | red << 16;

@@ -26,49 +26,21 @@ INLINE float read_score(global const uchar *at)
 
 #if LANES == 1
 
-// For GPUs: a work group a row. It finds the k-th key a byte at a time by counting, gathers the
-// keys from there up, and sorts those.
+INLINE ulong key_at(global const uchar *scores, long stride, uint i)
+{
+    return make_key(SCORE(i), i);
+}
+
+// For GPUs: a work group a row.
 kernel void topk(PARAMETERS)
 {
-    local uint counts[256], found, wanted;
-    local ulong threshold;
+    local selection state;
     local float sums[GROUP];
     const long row = get_group_id(0);
     const uint id = get_local_id(0);
     OPEN_ROW(row);
 
-    if (id == 0) {
-        found = 0;
-        wanted = k;
-        threshold = 0;
-    }
-    for (int shift = 56; shift >= 0; shift -= 8) {
-        for (uint digit = id; digit < 256; digit += GROUP)
-            counts[digit] = 0;
-        barrier(CLK_LOCAL_MEM_FENCE);
-        // Once `wanted` is 0, the keys from the threshold up are exactly k.
-        uint left = wanted;
-        const ulong prefix = threshold >> shift >> 8;
-        for (uint i = id, stop = left ? n : 0; i < stop; i += GROUP) {
-            const ulong digits = make_key(SCORE(i), i) >> shift;
-            if (digits >> 8 == prefix)
-                atomic_inc(&counts[digits & 255]);
-        }
-        barrier(CLK_LOCAL_MEM_FENCE);
-        if (id == 0 && left) {
-            uint digit = 255;
-            for (; counts[digit] < left; digit--)
-                left -= counts[digit];
-            threshold = (prefix << 8 | digit) << shift;
-            wanted = counts[digit] == left ? 0 : left;
-        }
-        barrier(CLK_LOCAL_MEM_FENCE);
-    }
-    for (uint i = id; i < n; i += GROUP) {
-        const ulong key = make_key(SCORE(i), i);
-        if (key >= threshold)
-            keys[atomic_inc(&found)] = key;
-    }
+    select_keys(&state, scores, stride, n, k, keys);
     sort_keys(keys, k);
 
     const float top = SCORE(index_of(keys[0]));

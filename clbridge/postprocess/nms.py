@@ -186,6 +186,7 @@ class Suppression:
         group, boxes = space.group, view(self._boxes)
         capacity = n * classes if self._multi_label else n
         room = programs.round_up(min(self._limit, capacity), 16)
+        capacity += space.leaders
         with space.lock:
             after = space.prepare(queue, batch, capacity, room, wait)
             if n and classes:

@@ -11,6 +11,8 @@ from clbridge.opencl import memory, programs
 from clbridge.opencl.layout import describe
 from clbridge.opencl.queues import QueueInfo, after_queue, info_of
 
+LEADERS = 2048
+
 _FILES = ("lanes.cl", "keys.cl", "views.cl", "boxes.cl", "nms.cl")
 _SIGNATURES = {
     "candidates": "pvipvpviifiplp",
@@ -23,7 +25,9 @@ class Workspace:
     def __init__(self, info: QueueInfo, cpu: bool) -> None:
         #: The boxes of a work item. On a CPU, that is a page of each class's scores.
         self.run = 1024 if cpu else 1
-        macros = {"LANES": 16 if cpu else 1, "RUN": self.run}
+        #: Room for the keys that a GPU sorts first: a multiple of any work group's size.
+        self.leaders = 0 if cpu else LEADERS
+        macros = {"LANES": 16 if cpu else 1, "RUN": self.run, "LEADERS": self.leaders}
         group, kernels = programs.grouped(info, _FILES, macros, _SIGNATURES)
         self.collect, self.suppress, self.follow = kernels
         self.group = 1 if cpu else group

@@ -7,6 +7,7 @@ from hypothesis import strategies as st
 from numpy.testing import assert_allclose, assert_array_equal
 
 import clbridge as cb
+from clbridge.postprocess import nms_workspace
 from tests.support import boxes as oracle
 from tests.support import machine
 from tests.support.memory import late_fill, nothing_is_made, tensor_of
@@ -198,3 +199,17 @@ def test_wrong_arguments(queue, guard):
         with pytest.raises(error, match=message):
             cb.nms(*operands, **keywords)
     assert guard.calls["kernel"] == 0
+
+
+@pytest.mark.kernels
+@pytest.mark.parametrize("limit", [5, 400])
+def test_the_gpu_shape_goes_on_past_the_keys_that_it_sorts_first(queue, monkeypatch, limit):
+    monkeypatch.setattr(nms_workspace, "LEADERS", 128)
+    boxes, scores = oracle.scene(0, 2, 330, 1)
+    found = cb.nms(
+        tensor_of(queue, boxes), tensor_of(queue, scores), limit=limit, score=0, kernels="gpu"
+    )
+    for image, result in enumerate(found.get()):
+        assert oracle.pairs(result) == oracle.greedy(
+            boxes[image], scores[image], limit=limit, score=0
+        )
