@@ -20,7 +20,14 @@ typedef WIDE(uchar) elements;
 
 #if ELEMENT == 1
 #define store_one(value, pointer) vstore_half(value, 0, pointer)
-#define store_all(value, pointer) WIDE(vstore_half)(value, 0, pointer)
+
+// PoCL's wide vstore_half needs the alignment of the whole vector, so it gets a private one.
+INLINE void store_all(real value, global half *pointer)
+{
+    WIDE(ushort) bits;
+    WIDE(vstore_half)(value, 0, (half *)&bits);
+    store_lanes(bits, (global ushort *)pointer);
+}
 #else
 #define store_one(value, pointer) (*(pointer) = (value))
 #define store_all store_lanes

@@ -38,8 +38,10 @@ INLINE real read_run(global const uchar *at, long stride, int kind, int count)
 #if LANES == 16
     if (count >= 16 && kind == 0 && stride == 4)
         return vload16(0, (global const float *)at);
-    if (count >= 16 && kind == 1 && stride == 2)
-        return vload_half16(0, (global const half *)at);
+    if (count >= 16 && kind == 1 && stride == 2) {
+        const ushort16 bits = vload16(0, (global const ushort *)at);  // Aligned now, for PoCL.
+        return vload_half16(0, (const half *)&bits);
+    }
 #endif
     float lanes[LANES];
     for (int i = 0; i < LANES; i++)

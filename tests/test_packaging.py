@@ -13,7 +13,12 @@ from tests.support import machine
 pytestmark = pytest.mark.install
 
 USE_A_KERNEL = """
-import numpy as np, clbridge as cb
+import importlib.util, sys
+found = importlib.util.find_spec("clbridge")  # Before another one can stand in for it.
+sys.path.append(sys.argv[1])
+cb = sys.modules["clbridge"] = importlib.util.module_from_spec(found)
+found.loader.exec_module(cb)
+import numpy as np
 scores = cb.from_dlpack(cb.default_queue(), np.float32([1, 9, 3]))
 print(cb.topk(scores, 1)[1].get()[0], cb.__file__)
 """
@@ -43,10 +48,11 @@ def install_and_use(tmp_path, *requirement, folders=()):
     builder.create(home)
     python = builder.ensure_directories(home).env_exe
     succeed(machine.python("-m", "pip", "--python", python, "install", "--no-deps", *requirement))
-    site = next(home.rglob("site-packages"))
-    (site / "zz_borrowed.pth").write_text(sysconfig.get_path("purelib"), "utf-8")
+    borrowed = sysconfig.get_path("purelib")
     for folder in (home, *folders):
-        done = machine.python("-c", USE_A_KERNEL, executable=python, cwd=folder, PYTHONPATH=None)
+        done = machine.python(
+            "-c", USE_A_KERNEL, borrowed, executable=python, cwd=folder, PYTHONPATH=None
+        )
         assert succeed(done).startswith(f"1 {tmp_path}")
 
 
