@@ -217,6 +217,17 @@ def check_kernel_access(label: str, layout: Layout, *, write: bool) -> None:
         )
 
 
+def check_readable(label: str, layout: Layout, context: int) -> None:
+    """Raise unless a kernel of ``context`` may read the tensor an element at a time."""
+    check_fits(label, layout, context)
+    check_kernel_access(label, layout, write=False)
+    if not layout.aligned:
+        raise ValueError(
+            f"{label} has an offset or strides that are not multiples of its "
+            f"{layout.dtype.itemsize}-byte elements. Pass a packed copy()."
+        )
+
+
 def overlaps(a: Layout, b: Layout) -> bool:
     """Whether two tensors share a byte. Interleaved views of one buffer do not."""
     if a.storage.space != b.storage.space or not (a.nbytes and b.nbytes):

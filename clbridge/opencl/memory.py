@@ -47,6 +47,12 @@ def allocate(info: QueueInfo, nbytes: int, *, host: bool = False) -> cl.Buffer:
     return buffer
 
 
+def constant(context: cl.Context, table: NDArray[Any]) -> cl.Buffer:
+    """A copy of ``table`` for kernels to read."""
+    flags = cl.mem_flags.READ_ONLY | cl.mem_flags.COPY_HOST_PTR
+    return cl.Buffer(context, flags, hostbuf=table)
+
+
 def offers_fine_grained_svm(info: QueueInfo) -> bool:
     return bool(info.svm and info.svm & cl.device_svm_capabilities.FINE_GRAIN_BUFFER)
 

@@ -19,7 +19,7 @@ from clbridge.opencl.queues import QueueInfo
 MAX_PROGRAMS = 128
 
 _build_lock = threading.RLock()
-# Left untyped, a vector costs pyopencl a C++ exception, and a launch ten times as long.
+# Left untyped, a vector costs pyopencl a C++ exception, and a launch several times as long.
 _ARGUMENT_TYPES = {"p": None, "v": "V1", "i": "int32", "l": "int64", "f": "float32"}
 
 
@@ -33,6 +33,12 @@ class Kernel:
         limit = self._kernel.get_work_group_info(cl.kernel_work_group_info.WORK_GROUP_SIZE, device)
         #: A power of two that suits a GPU as the size of a work group.
         self.group: int = 1 << min(256, limit, device.max_work_item_sizes[0]).bit_length() - 1
+
+    def tiles(self, width: int, height: int) -> tuple[tuple[int, ...], tuple[int, ...]]:
+        """The grid and the work group for a work item a pixel."""
+        across = min(self.group, 32)
+        down = self.group // across
+        return (round_up(width, across), round_up(height, down)), (across, down)
 
     def __call__(
         self,

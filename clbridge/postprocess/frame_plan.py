@@ -14,6 +14,7 @@ from clbridge.frames.format import FrameFormat, natural_shape, pixels_of, roi_of
 from clbridge.frames.geometry import ORIENTATIONS, Geometry, visible
 from clbridge.frames.taps import Floats, Interpolation, Taps, as_words, pack_taps, taps
 from clbridge.opencl.layout import Layout
+from clbridge.opencl.memory import constant
 from clbridge.opencl.programs import round_up
 from clbridge.postprocess import pictures
 
@@ -107,10 +108,9 @@ def _plan(
     covers_all = [len(t) for t in targets] == [fmt.width, fmt.height] and len(
         natural_shape(fmt)
     ) == 3
-    flags = cl.mem_flags.READ_ONLY | cl.mem_flags.COPY_HOST_PTR
     return FramePlan(
         geometry,
-        cl.Buffer(context, flags, hostbuf=table),
+        constant(context, table),
         macros,
         (blocks[0], blocks[1]),
         covers_all,

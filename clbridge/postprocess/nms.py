@@ -15,6 +15,7 @@ from pyopencl.array import Array
 from clbridge.errors import choice, integer
 from clbridge.frames.geometry import Geometry, tensor_to_frame
 from clbridge.opencl import programs, queues
+from clbridge.opencl.memory import constant
 from clbridge.opencl.results import result
 from clbridge.opencl.tensor import Tensor, dependencies, record
 from clbridge.postprocess.detections import Detections
@@ -236,5 +237,4 @@ def _places(context: cl.Context, placed: tuple[Geometry, ...], normalized: bool)
         rows.append(
             [*linear.sum(axis=1), *matrix[:, 2], x, y, x + width, y + height, linear[0, 0] == 0]
         )
-    flags = cl.mem_flags.READ_ONLY | cl.mem_flags.COPY_HOST_PTR
-    return cl.Buffer(context, flags, hostbuf=np.array(rows, np.float32))
+    return constant(context, np.array(rows, np.float32))

@@ -16,8 +16,7 @@ from clbridge.opencl.layout import (
     Layout,
     Shape,
     check_disjoint,
-    check_fits,
-    check_kernel_access,
+    check_readable,
 )
 from clbridge.opencl.queues import info_of
 from clbridge.opencl.tensor import Tensor, assemble
@@ -79,13 +78,7 @@ def _check(
         )
     if max(layout.shape, default=0) >= 2**31 - 1024:
         raise ValueError(f"{label} has shape {list(layout.shape)}, but an axis must be below 2**31")
-    check_fits(label, layout, context)
-    check_kernel_access(label, layout, write=False)
-    if not layout.aligned:
-        raise ValueError(
-            f"{label} has an offset or strides that are not multiples of its "
-            f"{layout.dtype.itemsize}-byte elements. Pass a packed copy()."
-        )
+    check_readable(label, layout, context)
 
 
 def restrided(x: Tensor, shape: Shape, offset: int, strides: Shape) -> Tensor:

@@ -19,13 +19,8 @@ def grid(
     """For FOR_EACH_RUN in picture.cl."""
     if cpu:
         return (1, height, depth), (1, 1, 1)
-    across = min(kernel.group, 32)
-    down = kernel.group // across
-    return (programs.round_up(width, across), programs.round_up(height, down), depth), (
-        across,
-        down,
-        1,
-    )
+    pixels, group = kernel.tiles(width, height)
+    return (*pixels, depth), (*group, 1)
 
 
 def as_stored(tensor: Tensor, geometry: Geometry | None) -> Tensor:

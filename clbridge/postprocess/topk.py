@@ -44,7 +44,7 @@ def topk(
         scores = readable(queue, x, "x")
         if not scores.ndim:
             raise ValueError("x must have at least one axis, got a scalar")
-        n, k = integer("The last axis of x", scores.shape[-1], 0, 2**31 - 257), integer("k", k, 0)
+        n, k = scores.shape[-1], integer("k", k, 0)
         if k > n:
             raise ValueError(
                 f"k is {k}, but the last axis of x {scores.shape} has only {n} values. "

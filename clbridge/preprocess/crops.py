@@ -10,14 +10,14 @@ import pyopencl as cl
 from clbridge.frames.format import FrameFormat, pixels_of, roi_of
 from clbridge.frames.geometry import ORIENTATIONS
 from clbridge.opencl import programs
-from clbridge.opencl.layout import check_fits, check_kernel_access
-from clbridge.opencl.memory import Wait
+from clbridge.opencl.layout import check_readable
+from clbridge.opencl.memory import Wait, constant
 from clbridge.opencl.queues import QueueInfo, info_of
 from clbridge.opencl.tensor import Tensor
 from clbridge.opencl.wrapping import as_tensor
 from clbridge.preprocess import tables
 from clbridge.preprocess.fitting import uncropped_size
-from clbridge.preprocess.launch import SIGNATURE, pixel_grid, shortest_row
+from clbridge.preprocess.launch import SIGNATURE, shortest_row
 from clbridge.preprocess.macros import FILES, Macros, macros_for
 from clbridge.preprocess.plan import tone_of
 from clbridge.preprocess.spec import PreprocessSpec
@@ -42,10 +42,7 @@ def read_boxes(queue: cl.CommandQueue, boxes: Any, count: Any) -> list[Tensor]:
         if number.size != 1 or number.dtype != np.int32:
             raise ValueError(f"count must be one int32, got {number.dtype}{list(number.shape)}")
     for label, tensor in found.items():
-        check_fits(label, tensor._layout, info_of(queue).context_handle)
-        check_kernel_access(label, tensor._layout, write=False)
-        if not tensor._layout.aligned:
-            raise ValueError(f"{label} is not aligned to its elements. Pass a packed copy().")
+        check_readable(label, tensor._layout, info_of(queue).context_handle)
     return list(found.values())
 
 
@@ -56,8 +53,8 @@ class CropLaunch:
         transposed, *backwards = ORIENTATIONS[fmt.orientation]
         fit = ("stretch", "letterbox", "crop").index(spec.fit)
         align = ("center", "center-floor", "top-left").index(spec.align)
-        self._table = tables.upload(
-            info,
+        self._table = constant(
+            info.context,
             tables.header(
                 [fmt.width, spec.width, spec.height, transposed, *roi_of(fmt)],
                 tone_of(spec, fmt),
@@ -73,7 +70,7 @@ class CropLaunch:
         }
         program = programs.program(info, (*FILES, "crops.cl"), macros)
         self._kernel = program.kernel("crops", SIGNATURE + "plllipl")
-        self._grid, self._group = pixel_grid(self._kernel, (spec.width, spec.height))
+        self._grid, self._group = self._kernel.tiles(spec.width, spec.height)
         if cpu:
             self._grid, self._group = (-(-max(spec.width, spec.height) // _BAND), 1), (1, 1)
 

@@ -11,7 +11,7 @@ import pyopencl as cl
 from clbridge.frames.format import FrameFormat, pixels_of
 from clbridge.frames.taps import Taps
 from clbridge.opencl import programs
-from clbridge.opencl.memory import Wait, check_size
+from clbridge.opencl.memory import Wait, check_size, constant
 from clbridge.opencl.queues import QueueInfo
 from clbridge.preprocess import tables
 from clbridge.preprocess.macros import FILES, Macros, macros_for, sources_of
@@ -37,7 +37,7 @@ class Launch:
             info, math.prod(tensor_shape(spec, 1, self.tensor_size)) * np.dtype(spec.dtype).itemsize
         )
         resolved = plan(spec, fmt)
-        self._table = tables.upload(info, tables.pack(resolved, fmt))
+        self._table = constant(info.context, tables.pack(resolved, fmt))
         self._extra: tuple[int, ...] = ()
         self._grid: tuple[int, ...]
         self._group: tuple[int, ...]
@@ -62,7 +62,7 @@ class Launch:
                 (1,),
             )
         else:
-            self._grid, self._group = pixel_grid(self._kernel, self.tensor_size)
+            self._grid, self._group = self._kernel.tiles(*self.tensor_size)
 
     def __call__(
         self, queue: cl.CommandQueue, out: Any, offset: int, frame: list[Any], wait: Wait
@@ -71,14 +71,6 @@ class Launch:
             queue, self._grid, self._group, self._table, out, offset, *frame, *self._extra,
             wait_for=wait,
         )  # fmt: skip
-
-
-def pixel_grid(
-    kernel: programs.Kernel, size: tuple[int, int]
-) -> tuple[tuple[int, ...], tuple[int, ...]]:
-    across = min(kernel.group, 32)
-    group = across, kernel.group // across
-    return tuple(map(programs.round_up, size, group)), group
 
 
 def band_count(info: QueueInfo, rows: int, transposed: bool) -> int:

@@ -3,14 +3,12 @@
 from __future__ import annotations
 
 import numpy as np
-import pyopencl as cl
 from numpy.typing import NDArray
 
 from clbridge.frames.format import FrameFormat
 from clbridge.frames.geometry import visible
 from clbridge.frames.taps import Taps, as_words, pack_taps
 from clbridge.opencl.programs import round_up
-from clbridge.opencl.queues import QueueInfo
 from clbridge.preprocess.plan import Plan, Tone
 
 LANES = 16
@@ -35,8 +33,3 @@ def header(sizes: list[int], tone: Tone, axes: list[int]) -> NDArray[np.int32]:
     encode = [np.broadcast_to(values, 3) for values in (tone.gain, tone.bias, tone.pad)]
     words = np.concatenate([sizes, as_words(np.concatenate([decode, *encode])), axes])
     return np.pad(words, (0, _HEADER_WORDS - len(words))).astype(np.int32)
-
-
-def upload(info: QueueInfo, words: NDArray[np.int32]) -> cl.Buffer:
-    flags = cl.mem_flags.READ_ONLY | cl.mem_flags.COPY_HOST_PTR
-    return cl.Buffer(info.context, flags, hostbuf=words)
