@@ -1,4 +1,4 @@
-"""The ways of getting a buffer through a Relu, each as fast as it can be written."""
+"""The ways of getting a buffer through a Relu: by hand, and on each route."""
 
 from __future__ import annotations
 
