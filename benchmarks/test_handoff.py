@@ -12,7 +12,7 @@ from tests.support import machine
 PEAK = """
 import pathlib, re, sys
 import numpy as np, pyopencl as cl, clbridge as cb
-from clbridge.cli.probes import unary_model
+from clbridge.bridge.probes import unary_model
 
 def peak():
     return 1024 * int(re.search("VmHWM:(.*)kB", pathlib.Path("/proc/self/status").read_text())[1])

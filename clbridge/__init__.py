@@ -7,7 +7,8 @@ from clbridge.bridge.session import Session
 from clbridge.errors import BridgeError
 from clbridge.frames.format import FrameFormat
 from clbridge.frames.geometry import Geometry
-from clbridge.opencl.drivers import default_queue
+from clbridge.hardware.listing import devices
+from clbridge.hardware.selection import default_queue
 from clbridge.opencl.tensor import Tensor
 from clbridge.opencl.wrapping import from_dlpack, wrap
 from clbridge.postprocess.detect import detect
@@ -35,6 +36,7 @@ __all__ = [
     "class_map",
     "default_queue",
     "detect",
+    "devices",
     "from_dlpack",
     "instance_masks",
     "nms",

@@ -4,8 +4,8 @@ import clbridge as cb
 
 NAMES = """
     BridgeError Detections FrameFormat Geometry PreprocessSpec Preprocessor Session Tensor
-    binary_mask class_map default_queue detect from_dlpack instance_masks nms to_frame to_onnx topk
-    wrap
+    binary_mask class_map default_queue detect devices from_dlpack instance_masks nms to_frame
+    to_onnx topk wrap
 """
 
 

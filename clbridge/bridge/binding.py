@@ -1,15 +1,13 @@
-"""ONNX Runtime's IO binding: bind host memory, run, and read what the runtime allocated."""
+"""ONNX Runtime's IO binding: bind host memory, run, and keep what the runtime allocated."""
 
 from __future__ import annotations
 
-import contextlib
-from collections.abc import Iterator, Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any, Protocol
 
-from clbridge.bridge import providers
 from clbridge.bridge.loading import Model
-from clbridge.bridge.runtime import onnxruntime
 from clbridge.bridge.signature import ONNX_TYPES
+from clbridge.hardware.runtime import onnxruntime
 from clbridge.opencl.layout import DType, Shape, array_at
 
 _FATAL_ONLY = 4
@@ -27,6 +25,20 @@ def value_at(address: int, shape: Shape, dtype: DType) -> Any:
     return wrap(view, ONNX_TYPES[dtype.name])._get_c_value()
 
 
+def device_of(model: Model, output: str) -> Any:
+    """The GPU on which the provider makes an output, or None for the host."""
+    if not model.provider.resident:
+        return None
+    places = dict(
+        zip(model.signature.outputs, model.session.get_output_memory_infos(), strict=True)
+    )
+    place, device = places[output], onnxruntime().capi._pybind_state.OrtDevice
+    if place.name == "Cpu" or place.device_mem_type.name != "DEFAULT":
+        return None
+    # The session's own allocator serves this, not Python's, which for DirectML is on adapter 0.
+    return device(device.gpu(), device.default_memory(), place.device_vendor_id, place.device_id)
+
+
 class Binding:
     """The binding of one run at a time.
 
@@ -35,51 +47,63 @@ class Binding:
     """
 
     def __init__(self, model: Model) -> None:
-        self._outer = model.session.io_binding()
-        self._inner, self._session = self._outer._iobinding, model.session._sess
-        self._on_host = model.provider.on_host
-        self._lock = providers.exclusive_lock if model.provider.exclusive else None
-        # An output that was bound with a wrong shape is put right by a second run, which would
-        # also log any other failure.
-        self._quiet = onnxruntime().RunOptions()
-        self._quiet.log_severity_level = _FATAL_ONLY
+        self._lock = model.lock
+        with self._lock:
+            self._inner = model.session.io_binding()._iobinding
+        self._session, self._on_host = model.session._sess, model.provider.on_host
+        self._classes = onnxruntime().capi._pybind_state
+        device = self._classes.OrtDevice
+        self._host = device(device.cpu(), device.default_memory(), 0)
+        #: Setting its ``terminate`` stops a run. Failures are raised, so they need no log.
+        self.options = onnxruntime().RunOptions()
+        self.options.log_severity_level = _FATAL_ONLY
 
-    def run(self, inputs: Sequence[Named], outputs: Sequence[Named]) -> None:
-        """Run with every output bound, and unbind."""
+    def run(
+        self, inputs: Sequence[Named], outputs: Sequence[Named], loose: Mapping[str, Any]
+    ) -> dict[str, Any]:
+        """Run, and unbind. Returns the OrtValue that the runtime allocated for each ``loose``
+        output, on the device that it maps to, or on the host for None."""
+        if loose or not self._on_host:
+            with self._lock:
+                return self._run(inputs, outputs, loose)
         inner = self._inner
-        if not self._on_host:
-            with self.results(inputs, outputs, ()):
-                return
         try:
             for leg in inputs:
                 inner.bind_ortvalue_input(leg.name, leg.value)
             for leg in outputs:
                 inner.bind_ortvalue_output(leg.name, leg.value)
-            self._session.run_with_iobinding(inner, self._quiet)
+            self._session.run_with_iobinding(inner, self.options)
+        finally:
+            inner.clear_binding_inputs()
+            inner.clear_binding_outputs()
+        return {}
+
+    def _run(
+        self, inputs: Sequence[Named], outputs: Sequence[Named], loose: Mapping[str, Any]
+    ) -> dict[str, Any]:
+        inner = self._inner
+        try:
+            # A device provider copies an input when it is bound, so every run binds afresh.
+            for leg in inputs:
+                inner.bind_ortvalue_input(leg.name, leg.value)
+            for name, device in loose.items():
+                inner.bind_output(name, device or self._host)
+            for leg in outputs:
+                inner.bind_ortvalue_output(leg.name, leg.value)
+            inner.synchronize_inputs()
+            self._session.run_with_iobinding(inner, self.options)
+            inner.synchronize_outputs()
+            values = inner.get_outputs()
+            return {name: self._kept(values, index) for index, name in enumerate(loose)}
         finally:
             inner.clear_binding_inputs()
             inner.clear_binding_outputs()
 
-    @contextlib.contextmanager
-    def results(
-        self, inputs: Sequence[Named], outputs: Sequence[Named], unbound: Sequence[str]
-    ) -> Iterator[list[Any]]:
-        """Run, and lend the OrtValues that the runtime allocated for the ``unbound`` outputs."""
-        inner = self._inner
-        try:
-            with self._lock or contextlib.nullcontext():
-                # A device provider copies an input when it is bound, so every run binds afresh.
-                for leg in inputs:
-                    inner.bind_ortvalue_input(leg.name, leg.value)
-                for name in unbound:
-                    self._outer.bind_output(name)
-                for leg in outputs:
-                    inner.bind_ortvalue_output(leg.name, leg.value)
-                inner.synchronize_inputs()
-                self._session.run_with_iobinding(inner, self._quiet if outputs else None)
-                inner.synchronize_outputs()
-            yield self._outer.get_outputs()[: len(unbound)] if unbound else []
-        finally:
-            with self._lock or contextlib.nullcontext():
-                inner.clear_binding_inputs()
-                inner.clear_binding_outputs()
+    def _kept(self, values: Any, index: int) -> Any:
+        """A value that outlasts the binding. Older versions give its own, which clearing frees."""
+        value = values[index]
+        if value is not values[index]:
+            return value
+        holder = self._classes.OrtValueVector()
+        holder.push_back(value)
+        return holder[0]

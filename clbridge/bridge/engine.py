@@ -12,9 +12,10 @@ from typing import Any, TypeAlias
 import pyopencl as cl
 
 from clbridge.bridge.binding import Binding
-from clbridge.bridge.plan import Call, Plan, Setting, WrongShape
-from clbridge.bridge.routes import Transfer, repeated
+from clbridge.bridge.plan import Call, Plan, Produced, Setting
+from clbridge.bridge.routes import Transfer
 from clbridge.bridge.staging import Staging
+from clbridge.bridge.state import State
 from clbridge.opencl.tensor import Tensor
 
 #: Stands for everything about a call but the contents of its memory.
@@ -33,36 +34,86 @@ class _Lane:
         self.staging = Staging(setting.queue, on_replace=self.plans.clear)
 
 
+class Flight:
+    """A run whose inputs have reached the host. It must end in ``receive`` or ``abandon``."""
+
+    def __init__(
+        self, engine: HostEngine, key: CallKey, operands: list[Any], wait: list[cl.Event]
+    ) -> None:
+        self._engine, self._operands, self._wait = engine, operands, wait
+        self._lane, self._plan = engine.take(key)
+        self._produced: Produced | None = None
+        self._open = True
+        try:
+            self._plan.send(operands, wait)
+        except BaseException:
+            self.abandon()
+            raise
+
+    def infer(self, state: State | None) -> None:
+        self._produced = self._plan.infer(state)
+
+    def interrupt(self) -> None:
+        """Make ``infer`` fail at its next node, from another thread."""
+        if self._open:
+            self._lane.binding.options.terminate = True
+
+    def receive(self) -> dict[str, Tensor]:
+        results = self._plan.receive(self._operands, self._wait, self._produced)
+        self._engine.transfers = self._plan.transfers
+        self._close()
+        return results
+
+    def abandon(self) -> None:
+        if self._open:
+            self._plan.abandon()
+            self._lane.binding.options.terminate = False
+            self._close()
+
+    def _close(self) -> None:
+        self._open, self._operands, self._produced = False, [], None
+        self._engine.idle.append(self._lane)
+
+
 class HostEngine:
     def __init__(self, setting: Setting, check: Callable[[CallKey], Call]) -> None:
         self._setting, self._shapes, self._check = setting, setting.shapes, check
-        self._idle: list[_Lane] = []
+        self.idle: list[_Lane] = []
         self.transfers: tuple[Transfer, ...] = ()
 
-    def run(self, key: CallKey, operands: list[Any], wait: list[cl.Event]) -> dict[str, Tensor]:
+    def take(self, key: CallKey) -> tuple[_Lane, Plan]:
+        """A lane, which the caller puts back into ``idle``, and its plan for a call."""
         try:
-            lane = self._idle.pop()
+            lane = self.idle.pop()
         except IndexError:
             lane = _Lane(self._setting)
-        try:
-            plan = lane.plans.get(key)
-            if plan is None or plan.epoch != self._shapes.epoch:
-                plan = Plan(self._setting, lane.binding, lane.staging, self._check(key))
-                if len(lane.plans) >= _MAX_PLANS:
-                    del lane.plans[next(iter(lane.plans))]
-                lane.plans[key] = plan
+        plan = lane.plans.get(key)
+        if plan is None or plan.epoch != self._shapes.epoch:
             try:
-                results = plan.run(operands, wait)
-            except WrongShape:
-                results = None
-            transfers = plan.transfers
-            if results is None:
-                # Letting ONNX Runtime allocate shows the true shapes, or the true error.
-                call = self._check(key)
-                plan = Plan(self._setting, lane.binding, lane.staging, call, probing=True)
-                results = plan.run(operands[: len(call.inputs) + len(call.out)], [])
-                transfers = tuple(map(repeated, transfers, plan.transfers))
-            self.transfers = transfers
+                plan = Plan(self._setting, lane.binding, lane.staging, self._check(key))
+            except BaseException:
+                self.idle.append(lane)
+                raise
+            if len(lane.plans) >= _MAX_PLANS:
+                del lane.plans[next(iter(lane.plans))]
+            lane.plans[key] = plan
+        return lane, plan
+
+    def run(
+        self, key: CallKey, operands: list[Any], wait: list[cl.Event], state: State | None
+    ) -> dict[str, Tensor]:
+        """A whole flight at once, without the microsecond that its object costs."""
+        lane, plan = self.take(key)
+        try:
+            plan.send(operands, wait)
+            results = plan.receive(operands, wait, plan.infer(state))
+            self.transfers = plan.transfers
             return results
+        except BaseException:
+            plan.abandon()
+            raise
         finally:
-            self._idle.append(lane)
+            self.idle.append(lane)
+
+    def start(self, key: CallKey, operands: list[Any], wait: list[cl.Event]) -> Flight:
+        return Flight(self, key, operands, wait)

@@ -35,6 +35,7 @@ class Leg:
         self.name, self.index, self.layout = name, index, layout
         #: What is bound: an OrtValue that points at the host memory, and does not own it.
         self.value: Any = None
+        self.copied_bytes = 0
         self._address = -1
 
     def point_at(self, address: int) -> None:
@@ -46,9 +47,11 @@ class Leg:
 class HostLeg(Leg):
     """A NumPy input."""
 
-    def __init__(self, staging: Staging, name: str, index: int, layout: Layout) -> None:
+    def __init__(self, staging: Staging, name: str, index: int, layout: Layout, copy: bool) -> None:
         super().__init__(name, index, layout)
-        self.packed = None if layout.dense else staging.host(name, layout)
+        self.packed = None
+        if layout.nbytes and (copy or not layout.dense):
+            self.packed, self.copied_bytes = staging.host(name, layout), layout.nbytes
         origin = layout.storage.origin + layout.offset
         self.point_at(origin if self.packed is None else address_of(self.packed))
 
@@ -73,7 +76,7 @@ class DeviceLeg(Leg):
         super().__init__(name, index, layout)
         info, nbytes, inward = info_of(queue), layout.nbytes, direction == "input"
         self.route = routes.choose(info, forced, name, direction, layout)
-        self.copied_bytes = self.driver_copied_bytes = 0
+        self.driver_copied_bytes = 0
         #: A device copy between the operand and a dense scratch tensor.
         self.copy: Step | None = None
         #: A transfer between the device and pinned memory.

@@ -9,15 +9,22 @@ import threading
 import warnings
 import weakref
 from collections.abc import Mapping
-from dataclasses import dataclass
+from contextlib import AbstractContextManager
+from dataclasses import dataclass, replace
 from pathlib import Path
-from typing import TYPE_CHECKING, Any, TypeAlias
+from typing import TYPE_CHECKING, Any, NamedTuple, TypeAlias
 
-from clbridge.bridge import providers
+import pyopencl as cl
+
+from clbridge.bridge import starting
 from clbridge.bridge.declared import declared_symbols
-from clbridge.bridge.runtime import onnxruntime
 from clbridge.bridge.signature import Signature
 from clbridge.errors import BridgeError, integer
+from clbridge.hardware import providers, runtime
+from clbridge.hardware.placement import Placement
+from clbridge.hardware.runtime import onnxruntime
+from clbridge.hardware.survey import placements
+from clbridge.opencl import drivers
 
 if TYPE_CHECKING:
     import onnx
@@ -34,12 +41,27 @@ _applied: weakref.WeakKeyDictionary[Any, tuple[dict[str, int], object]] = (
 )
 
 
+# DirectML and WebGPU fail when two threads call them, even in separate sessions.
+_exclusive = threading.RLock()
+
+
+class Node(NamedTuple):
+    name: str
+    op_type: str
+
+
 @dataclass(frozen=True)
 class Model:
     session: Any
     provider: providers.Provider
+    #: The provider's options, and why it was chosen.
+    settings: providers.Settings
+    reason: str
+    cpu_nodes: tuple[Node, ...] | None
     signature: Signature
     dims: dict[str, int]
+    #: Held around every call into the provider.
+    lock: AbstractContextManager[Any]
 
 
 def load(
@@ -47,77 +69,113 @@ def load(
     provider_choice: providers.ProviderChoice,
     options: Any,
     dims: Mapping[str, int] | None,
-    *,
-    share_cores: bool,
+    device: cl.Device,
+    cpu_fallback: bool,
 ) -> Model:
-    """Build the session. ``share_cores`` says that the OpenCL device is the CPU too."""
+    """Build the session, for a queue on ``device``."""
     model = _path_or_bytes(source)
-    provider, settings = providers.resolve(provider_choice)
+    named, given = providers.resolve(provider_choice)
     symbols = functools.cache(lambda: declared_symbols(model))
     lengths = _checked_dims(dims, symbols()) if dims else {}
-
-    ort = onnxruntime()
-    if options is None:
-        options = ort.SessionOptions()
-    elif not isinstance(options, ort.SessionOptions):
+    if not isinstance(options, onnxruntime().SessionOptions | None):
         raise TypeError(
             f"options must be an onnxruntime.SessionOptions, got {type(options).__name__}"
         )
-    described = f"the model {str(model)!r}" if isinstance(model, Path) else "the model"
-    try:
-        with _options_lock:
-            chosen = _configure(options, provider, settings, lengths, share_cores)
-        with providers.exclusive_lock if provider.exclusive else contextlib.nullcontext():
+
+    *better, last = placements(named, given, device)
+    failures: list[str] = []
+    for placement in (*better, last):
+        placement = replace(placement, reason=" ".join([placement.reason, *failures]))
+        if placement.astray and named is None and not cpu_fallback:
+            raise BridgeError(f"cpu_fallback=False forbids this: {placement.reason}")
+        try:
+            session = _start(model, placement, given, options, lengths, drivers.is_cpu(device))
+            break
+        except BridgeError as error:
+            if placement.provider is last.provider:
+                raise
+            failures.append(str(error))
+
+    provider, nodes = placement.provider, _cpu_nodes(session, placement.provider)
+    if nodes != () and not cpu_fallback:
+        raise BridgeError(_forbidden(provider, nodes))
+    concerns = [runtime.mixed_flavours()]
+    if placement.astray or failures:
+        concerns.append(f"{placement.reason} To choose for yourself, pass provider= with options.")
+    if nodes and provider.runtime_name not in _assignment(session):
+        concerns.append(
+            f"The {provider.name} provider took none of the model's nodes, so all run on the CPU."
+        )
+    for concern in filter(None, concerns):
+        warnings.warn(concern, RuntimeWarning, stacklevel=3)
+    signature = Signature(session, lambda name: name in (symbols() or ()))
+    settings = placement.aim | given
+    return Model(
+        session, provider, settings, placement.reason, nodes, signature, lengths, _lock(provider)
+    )
+
+
+def _lock(provider: providers.Provider) -> AbstractContextManager[Any]:
+    return _exclusive if provider.exclusive else contextlib.nullcontext()
+
+
+def _start(
+    model: Path | bytes,
+    placement: Placement,
+    given: providers.Settings,
+    options: Any,
+    dims: dict[str, int],
+    share_cores: bool,
+) -> Any:
+    ort, provider = onnxruntime(), placement.provider
+    options = options or ort.SessionOptions()
+    with _options_lock:
+        chosen = _configure(options, placement, given, dims, share_cores)
+    failure, said = None, "ONNX Runtime would have used the CPU instead. Its log has the cause."
+    with _lock(provider):
+        try:
             session = ort.InferenceSession(
                 str(model) if isinstance(model, Path) else model, options, chosen, enable_fallback=0
             )
-    except (BridgeError, _ReusedOptions):
-        raise
-    except Exception as error:  # ONNX Runtime's exceptions share no narrower base.
-        raise BridgeError(
-            f"ONNX Runtime {ort.__version__} could not load {described} on the {provider.name} "
-            f"provider: {str(error).strip()}{_hint(model, str(error))}"
-        ) from error
-    # A provider that fails to start leaves a warning and the CPU.
-    if session.get_providers()[0] != provider.runtime_name:
-        raise BridgeError(
-            f"The {provider.name} provider did not start, and ONNX Runtime would have used "
-            f"{session.get_providers()[0]}. Its log has the cause, often a missing driver or "
-            "library. To run on the CPU, pass provider='cpu'."
-        )
-    if not provider.on_host:
-        _warn_if_idle(session, provider)
-    signature = Signature(session, lambda name: name in (symbols() or ()))
-    return Model(session, provider, signature, lengths)
-
-
-class _ReusedOptions(ValueError):
-    pass
+            # A provider that fails to start may leave a line in the log, and the CPU.
+            if session.get_providers()[0] == provider.runtime_name:
+                starting.started(provider, placement.aim | given)
+                return session
+        except Exception as error:  # ONNX Runtime's exceptions share no narrower base.
+            failure, said = error, runtime.message(error)
+        if provider is not providers.CPU and (why := starting.failure_to_start(placement, given)):
+            raise BridgeError(why) from failure
+    described = f"the model {str(model)!r}" if isinstance(model, Path) else "the model"
+    raise BridgeError(
+        f"ONNX Runtime {ort.__version__} could not load {described} on the {provider.name} "
+        f"provider: {said}{_hint(model, said)}"
+    ) from failure
 
 
 def _configure(
     options: Any,
-    provider: providers.Provider,
-    settings: dict[str, str],
+    placement: Placement,
+    given: providers.Settings,
     dims: dict[str, int],
     share_cores: bool,
 ) -> list[Any] | None:
+    provider = placement.provider
     old_dims, old_plugin = _applied.get(options, ({}, None))
-    plugin = (provider, settings) if provider.plugin else None
-    if (old_dims and old_dims != dims) or (old_plugin and old_plugin != plugin):
-        raise _ReusedOptions(
+    plugin = provider, placement.aim | given
+    chosen = starting.attach(placement, given, options)
+    if (old_dims and old_dims != dims) or (chosen is None and old_plugin not in (None, plugin)):
+        raise ValueError(
             "These options keep the dims or the plugin provider of an earlier Session, which "
             "ONNX Runtime cannot take back. Pass a new SessionOptions."
         )
-    chosen = providers.attach(provider, settings, options)
     if not old_dims:
         for name, length in dims.items():
             options.add_free_dimension_override_by_name(name, length)
-    _applied[options] = dims, plugin
+    _applied[options] = dims, plugin if chosen is None else old_plugin
     if share_cores:
         # ONNX Runtime's threads otherwise spin long after a run, and starve the OpenCL driver's.
         _set_default(options, _STOP_SPINNING)
-    if not provider.on_host:
+    if provider is not providers.CPU:
         _set_default(options, _RECORD_NODES)
     return chosen
 
@@ -129,17 +187,31 @@ def _set_default(options: Any, key: str) -> None:
         options.add_session_config_entry(key, "1")
 
 
-def _warn_if_idle(session: Any, provider: providers.Provider) -> None:
+def _assignment(session: Any) -> dict[str, list[Node]]:
+    nodes: dict[str, list[Node]] = {}
+    for part in session.get_provider_graph_assignment_info():
+        nodes.setdefault(part.ep_name, []).extend(Node(n.name, n.op_type) for n in part.get_nodes())
+    return nodes
+
+
+def _cpu_nodes(session: Any, provider: providers.Provider) -> tuple[Node, ...] | None:
+    if provider is providers.CPU:
+        return ()
     try:
-        used = {part.ep_name for part in session.get_provider_graph_assignment_info()}
+        return tuple(_assignment(session).get(providers.CPU.runtime_name, ()))
     except Exception:  # The caller has turned the record off.
-        return
-    if used and provider.runtime_name not in used:
-        warnings.warn(
-            f"The {provider.name} provider took none of the model's nodes, so all run on the CPU.",
-            RuntimeWarning,
-            stacklevel=4,
-        )
+        return None
+
+
+def _forbidden(provider: providers.Provider, nodes: tuple[Node, ...] | None) -> str:
+    if nodes is None:
+        return f"cpu_fallback=False needs ONNX Runtime's record. Leave {_RECORD_NODES} unset."
+    listing = ", ".join(f"{op} {name!r}" if name else op for name, op in nodes[:8])
+    return (
+        f"cpu_fallback=False, but the {provider.name} provider leaves {len(nodes)} node(s) to the "
+        f"CPU: {listing}{', ...' * (len(nodes) > 8)}. Replace those operators, or allow it. "
+        "Fixing free dimensions with dims= removes those that only compute shapes."
+    )
 
 
 def _path_or_bytes(source: Any) -> Path | bytes:

@@ -11,6 +11,7 @@ import pyopencl as cl
 from clbridge.bridge.engine import CallKey
 from clbridge.bridge.plan import Call, Setting
 from clbridge.bridge.signature import TensorInfo, fixed
+from clbridge.bridge.state import State
 from clbridge.opencl import queues
 from clbridge.opencl.layout import Layout, Shape, check_disjoint, check_fits, host_layout
 from clbridge.opencl.tensor import Tensor, assemble
@@ -18,6 +19,8 @@ from clbridge.opencl.wrapping import as_tensor, is_memory, svm_behind
 
 # A key holds three items for each operand: its role, its name and its layout.
 _INPUT, _NUMPY, _OUT = "input", "numpy", "output"
+# It may end with three that are no operand: this role, a state's links, and whether to snapshot.
+_MODE = "mode"
 _HOST_ARRAYS = (np.ndarray, np.generic)
 
 
@@ -66,6 +69,26 @@ class Operands:
                 operands.append(value)
         return tuple(key), operands, wait
 
+    def gather_with(
+        self, inputs: Any, out: Any, wait_for: queues.WaitFor, state: State | None, snapshot: bool
+    ) -> tuple[CallKey, list[Any], list[cl.Event]]:
+        """As ``gather``, for a call with a state or in a stream."""
+        links = () if state is None else self.links_of(state)
+        if links:
+            # A state's own tensors do not count when asking whether a name may be left out.
+            signature, (fed, carried) = self._signature, zip(*links, strict=True)
+            inputs = _by_sole_name(inputs, [n for n in signature.required if n not in fed])
+            out = _by_sole_name(out, [n for n in signature.outputs if n not in carried])
+        key, operands, wait = self.gather(inputs, out, wait_for)
+        return (*key, _MODE, links, snapshot), operands, wait
+
+    def links_of(self, state: State) -> tuple[tuple[str, str], ...]:
+        if not isinstance(state, State):
+            raise TypeError(f"state must come from session.state(), got {type(state).__name__}")
+        if state._model.signature is not self._signature:
+            raise ValueError("The state is another session's. Make one with this one's state().")
+        return state._links
+
     def _named(self, role: str, given: Any) -> Any:
         name = self._sole_input if role is _INPUT else self._sole_output
         if type(given) not in (Tensor, cl.Buffer) and isinstance(given, Mapping):
@@ -99,11 +122,24 @@ class Operands:
         labelled_out = {f"out[{name!r}]": layout for name, layout in out.items()}
         for label, layout in (labelled_inputs | labelled_out).items():
             check_fits(label, layout, context)
-        self._signature.check(inputs, out)
+        links, snapshot = key[-2:] if key and key[-3] is _MODE else ((), False)
+        for name, output in links:
+            if name in inputs or output in out:
+                raise ValueError(
+                    f"The state feeds the output {output!r} to the input {name!r}, and neither "
+                    "passes through OpenCL. Leave them out of inputs and out."
+                )
+        self._signature.check(inputs, out, dict(links))
         for name, layout in out.items():
             self._shapes.check(name, _input_shapes(key), layout.shape)
         check_disjoint(labelled_out, labelled_inputs)
-        return Call(inputs, out, frozenset(_layouts(key, _NUMPY)))
+        carried = frozenset(output for _, output in links)
+        return Call(inputs, out, frozenset(_layouts(key, _NUMPY)), carried, snapshot)
+
+
+def _by_sole_name(given: Any, names: list[str]) -> Any:
+    bare = given is not None and not isinstance(given, Mapping | list | tuple)
+    return {names[0]: given} if bare and len(names) == 1 else given
 
 
 def _layouts(key: CallKey, *roles: str) -> dict[str, Layout]:

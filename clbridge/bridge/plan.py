@@ -6,21 +6,23 @@ import contextlib
 import dataclasses
 import math
 import re
-from collections.abc import Iterable
+from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import pyopencl as cl
 
 from clbridge.bridge import routes
-from clbridge.bridge.binding import Binding
-from clbridge.bridge.legs import DeviceLeg, HostLeg, Leg
+from clbridge.bridge.binding import Binding, Named
+from clbridge.bridge.legs import DeviceLeg, HostLeg, Leg, Step
 from clbridge.bridge.loading import Model
 from clbridge.bridge.shapes import OutputShapes
 from clbridge.bridge.staging import Staging
+from clbridge.bridge.state import State
 from clbridge.bridge.unbound import Forwarded, store
 from clbridge.errors import BridgeError
+from clbridge.hardware.runtime import message
 from clbridge.opencl import memory
 from clbridge.opencl.layout import (
     HOST_SPACE,
@@ -36,10 +38,7 @@ from clbridge.opencl.queues import QueueInfo, enqueue_marker, info_of, supersede
 from clbridge.opencl.tensor import Tensor, empty, record
 
 _ABOUT_SHAPE = re.compile("shape|size|dimension|rank", re.IGNORECASE)
-
-
-class WrongShape(Exception):
-    """A run failed, perhaps because an output was bound with a shape that it does not have."""
+_NO_BYTES = np.empty(0, np.uint8)
 
 
 @dataclass(frozen=True)
@@ -59,33 +58,43 @@ class Call:
     inputs: dict[str, Layout]
     out: dict[str, Layout]
     numpy_inputs: frozenset[str]
+    #: The outputs that a state takes.
+    carried: frozenset[str]
+    #: Whether the inputs are copied, so that the caller may reuse them before the model has run.
+    snapshot: bool
+
+
+class Produced(NamedTuple):
+    #: The OrtValues that ONNX Runtime allocated, by name.
+    values: dict[str, Any]
+    #: Whether the model ran a second time, because a bound output had the wrong shape.
+    repeated: bool
+    state: list[routes.Transfer]
 
 
 class Plan:
-    """The legs of a call. With ``probing``, ONNX Runtime allocates every output itself."""
+    """The legs of a call, for one run at a time: ``send``, ``infer``, then ``receive``.
 
-    def __init__(
-        self,
-        setting: Setting,
-        binding: Binding,
-        staging: Staging,
-        call: Call,
-        *,
-        probing: bool = False,
-    ) -> None:
+    Only ``infer`` calls ONNX Runtime, and it makes no OpenCL call, so it can have its own thread.
+    If any step fails, or the run is given up, ``abandon`` must follow.
+    """
+
+    def __init__(self, setting: Setting, binding: Binding, staging: Staging, call: Call) -> None:
         self._setting, self._binding = setting, binding
         self._queue, self._in_order = setting.queue, info_of(setting.queue).in_order
         self._on_host = setting.model.provider.on_host
         self.epoch = setting.shapes.epoch
         self._input_shapes = {name: layout.shape for name, layout in call.inputs.items()}
+        self._given = len(call.inputs) + len(call.out)
 
+        route: routes.RouteChoice = "staged" if call.snapshot else setting.route
         self._inputs: list[Leg] = [
-            HostLeg(staging, name, index, layout)
+            HostLeg(staging, name, index, layout, call.snapshot)
             if name in call.numpy_inputs
-            else DeviceLeg(self._queue, staging, setting.route, name, "input", index, layout)
+            else DeviceLeg(self._queue, staging, route, name, "input", index, layout)
             for index, (name, layout) in enumerate(call.inputs.items())
         ]
-        self._plan_outputs(staging, call, probing)
+        self._plan_outputs(staging, call)
 
         inward = [leg for leg in self._inputs if isinstance(leg, DeviceLeg)]
         self._mapped = [leg for leg in inward + self._outputs if leg.map]
@@ -100,7 +109,8 @@ class Plan:
             *(leg.transfer for leg in self._outputs if leg.transfer),
             *(leg.copy for leg in self._outputs if leg.copy),
         ]
-        self._moves = bool(self._mapped or self._after or self._forwarded)
+        self._moves = bool(self._mapped or self._after)
+        self._loose = dict.fromkeys(self._unbound)
         self._repacked = [
             leg for leg in self._inputs if isinstance(leg, HostLeg) and leg.packed is not None
         ]
@@ -113,23 +123,25 @@ class Plan:
         for forwarded in self._forwarded:
             self._records["output", forwarded.name] = forwarded.transfer
         #: The records of the latest run.
-        self.transfers = tuple(self._records.values())
+        self.transfers = self._planned = tuple(self._records.values())
 
-    def _plan_outputs(self, staging: Staging, call: Call, probing: bool) -> None:
+    def _plan_outputs(self, staging: Staging, call: Call) -> None:
         setting, info = self._setting, info_of(self._queue)
         positions = {name: i for i, name in enumerate(call.out, len(call.inputs))}
         self._outputs: list[DeviceLeg] = []  # Bound to memory before the run.
-        self._unbound: list[tuple[str, int]] = []  # Allocated by ONNX Runtime.
+        self._unbound: dict[str, int] = {}  # Allocated by ONNX Runtime.
         self._forwarded: list[Forwarded] = []  # Inputs that are outputs too.
         self._new: list[tuple[Layout | None, DeviceLeg | None]] = []  # Appended to the operands.
         self._results: list[tuple[str, int]] = []
         for name, declared in setting.model.signature.outputs.items():
-            index = positions.get(name, len(call.inputs) + len(call.out) + len(self._new))
+            if name in call.carried:
+                continue
+            index = positions.get(name, self._given + len(self._new))
             layout, leg = call.out.get(name), None
             if layout is None:
                 shape = self._input_shapes.get(name)
-                if shape is None and not probing:
-                    shape = setting.shapes.guess(name, self._input_shapes)
+                if shape is None:
+                    shape = setting.shapes.expected(name, self._input_shapes)
                 if shape is not None:
                     layout = _new_layout(info, shape, declared.dtype, setting.route == "svm")
             else:
@@ -138,8 +150,10 @@ class Plan:
             if layout is not None and name in call.inputs:
                 source = next(leg for leg in self._inputs if leg.name == name)
                 self._forwarded.append(Forwarded(self._queue, source, index, layout))
-            elif layout is None or probing or not setting.shapes.bindable(name, layout.shape):
-                self._unbound.append((name, index))
+            elif layout is None or not setting.shapes.bindable(
+                name, self._input_shapes, layout.shape
+            ):
+                self._unbound[name] = index
                 layout = None
             else:
                 leg = DeviceLeg(self._queue, staging, setting.route, name, "output", index, layout)
@@ -151,9 +165,7 @@ class Plan:
     def _account(self, leg: Leg, direction: routes.Direction) -> routes.Transfer:
         nbytes = leg.layout.nbytes
         if not isinstance(leg, DeviceLeg):
-            return self._record(
-                leg.name, direction, "host", nbytes, nbytes * (not leg.layout.dense)
-            )
+            return self._record(leg.name, direction, "host", nbytes, leg.copied_bytes)
         found = self._record(leg.name, direction, leg.route, nbytes, leg.copied_bytes)
         return dataclasses.replace(found, driver_copied_bytes=leg.driver_copied_bytes)
 
@@ -163,35 +175,67 @@ class Plan:
         by_provider = 0 if self._on_host else nbytes
         return routes.Transfer(name, route, nbytes, copied, 0, by_provider, direction)
 
-    def run(self, operands: list[Any], wait: list[cl.Event]) -> dict[str, Tensor]:
-        """Run on ``operands``, to which the new outputs are appended, after the ``wait`` events."""
+    def send(self, operands: list[Any], wait: list[cl.Event]) -> None:
+        """Bring ``operands`` to the host after the ``wait`` events. New outputs are appended."""
         queue, in_order = self._queue, self._in_order
         if self._new:
             self._allocate(operands)
-        try:
-            # Each command waits for the one before, so one wait covers them all on any queue.
-            after = (wait or None) if in_order else [*wait, enqueue_marker(queue, None)]
-            event = None
-            for step in self._before:
-                event = step(operands, after)
-                after = None if in_order else [event]
-            (event or enqueue_marker(queue, after)).wait()
+        if self._forwarded:
+            enqueue_marker(queue, wait or None)
+            for forwarded in self._forwarded:
+                forwarded.deliver(operands)
+        # Each command waits for the one before, so one wait covers them all on any queue.
+        after = (wait or None) if in_order else [*wait, enqueue_marker(queue, None)]
+        event = None
+        for step in self._before:
+            event = step(operands, after)
+            after = None if in_order else [event]
+        (event or enqueue_marker(queue, after)).wait()
+        for repacked in self._repacked:
+            repacked.pack(operands)
 
-            for repacked in self._repacked:
-                repacked.pack(operands)
-            if self._unbound:
-                self._infer_and_store(operands, wait)
-            else:
-                try:
-                    if self._outputs:
-                        self._binding.run(self._inputs, self._outputs)
-                except Exception as error:  # ONNX Runtime's exceptions share no narrower base.
-                    raise self._failure(error) from error
-                if self._moves:
-                    self._hand_back(operands, wait)
-        except BaseException:
-            self._unmap_all()
-            raise
+    def infer(self, state: State | None) -> Produced | None:
+        """Run the model. Returns what there is besides the bound outputs, if anything."""
+        try:
+            if state is not None:
+                with state._lock:
+                    loose = self._loose | state._outputs
+                    values, repeated = self._attempt([*self._inputs, *state._inputs], loose)
+                    return Produced(values, repeated, state._advance(values))
+            if not (self._outputs or self._loose):
+                return None
+            values, repeated = self._attempt(self._inputs, self._loose)
+            return Produced(values, repeated, []) if values else None
+        except Exception as error:  # ONNX Runtime's exceptions share no narrower base.
+            shapes = ", ".join(f"{name!r} {shape}" for name, shape in self._input_shapes.items())
+            raise BridgeError(
+                f"The model failed on the {self._setting.model.provider.name} provider, with "
+                f"inputs {shapes or 'none'}: {message(error)}"
+            ) from error
+
+    def _attempt(
+        self, inputs: Sequence[Named], loose: dict[str, Any]
+    ) -> tuple[dict[str, Any], bool]:
+        try:
+            return self._binding.run(inputs, self._outputs, loose), False
+        except Exception as error:
+            if not (self._outputs and _ABOUT_SHAPE.search(message(error))):
+                raise
+        # Letting ONNX Runtime allocate shows the true shapes, or the true error.
+        unbound = dict.fromkeys(leg.name for leg in self._outputs)
+        return self._binding.run(inputs, (), loose | unbound), True
+
+    def receive(
+        self, operands: list[Any], done: list[cl.Event], produced: Produced | None
+    ) -> dict[str, Tensor]:
+        """Hand the outputs back to OpenCL. ``done`` are the events that ``send`` waited for."""
+        if produced is None:
+            self.transfers = self._planned
+            if self._moves:
+                self._hand_back(operands, done, self._after)
+        else:
+            self._hand_back(operands, done, [] if produced.repeated else self._after)
+            self._store(operands, produced)
         results = {}
         for name, index in self._results:
             results[name] = operands[index]
@@ -206,75 +250,59 @@ class Plan:
                     leg.point_at(tensor._storage.origin)
             operands.append(tensor)
 
-    def _failure(self, error: Exception) -> Exception:
-        if self._outputs and _ABOUT_SHAPE.search(str(error)):
-            return WrongShape()
-        shapes = ", ".join(f"{name!r} {shape}" for name, shape in self._input_shapes.items())
-        return BridgeError(
-            f"The model failed on the {self._setting.model.provider.name} provider, with "
-            f"inputs {shapes or 'none'}: {str(error).strip()}"
-        )
-
-    def _hand_back(self, operands: list[Any], done: list[cl.Event]) -> None:
-        """Unmap, and enqueue what is left to do. ``done`` are the events known to be over."""
+    def _hand_back(self, operands: list[Any], done: list[cl.Event], steps: list[Step]) -> None:
+        """Unmap, and enqueue the ``steps`` that are left."""
         event, after = None, None
         for leg in self._mapped:
             event = leg.unmap(after)
             after = None if self._in_order else [event]
         if event is not None:
             event.wait()
-        for step in self._after:
+        for step in steps:
             event = step(operands, after)
             after = None if self._in_order else [event]
-        if event is not None and self._after:
+        if event is not None and steps:
             record(self._queue, event, done, [operands[leg.index] for leg in self._outputs])
         elif event is not None:
             for leg in self._outputs:
                 supersede(operands[leg.index].events, event, done)
-        for forwarded in self._forwarded:
-            forwarded.deliver(operands)
 
-    def _infer_and_store(self, operands: list[Any], done: list[cl.Event]) -> None:
-        names = [name for name, _ in self._unbound]
-        with contextlib.ExitStack() as stack:
-            try:
-                values = stack.enter_context(
-                    self._binding.results(self._inputs, self._outputs, names)
-                )
-            except Exception as error:
-                raise self._failure(error) from error
-            self._hand_back(operands, done)
-            self._store(operands, zip(self._unbound, values, strict=True))
-
-    def _store(self, operands: list[Any], produced: Iterable[tuple[tuple[str, int], Any]]) -> None:
-        setting = self._setting
-        values = [(name, index, tuple(value.shape()), value) for (name, index), value in produced]
-        for name, _, shape, _ in values:
+    def _store(self, operands: list[Any], produced: Produced) -> None:
+        setting, positions = self._setting, dict(self._results)
+        shapes = {name: tuple(value.shape()) for name, value in produced.values.items()}
+        for name, shape in shapes.items():
             setting.shapes.learn(name, self._input_shapes, shape)
-        for name, index, shape, _ in values:
-            if operands[index] is not None and operands[index].shape != shape:
+        for name, shape in shapes.items():
+            if positions[name] < self._given and operands[positions[name]].shape != shape:
                 raise ValueError(
                     f"The output {name!r} came out with shape {shape}, but out has "
-                    f"{operands[index].shape}. Leave it out if its shape depends on the data."
+                    f"{operands[positions[name]].shape}. Leave it out if its shape depends on the "
+                    "data."
                 )
+        records = self._records | {(t.direction, t.name): t for t in produced.state}
         try:
-            for name, index, shape, value in values:
-                dtype = setting.model.signature.outputs[name].dtype
-                if operands[index] is None:
-                    operands[index] = empty(self._queue, shape, dtype, svm=setting.route == "svm")
+            for name, value in produced.values.items():
+                index, dtype = positions[name], setting.model.signature.outputs[name].dtype
+                if index >= self._given:
+                    svm = setting.route == "svm"
+                    operands[index] = empty(self._queue, shapes[name], dtype, svm=svm)
                 nbytes = operands[index].nbytes
-                host = bytes_at(value.data_ptr(), nbytes) if nbytes else np.empty(0, np.uint8)
+                host = bytes_at(value.data_ptr(), nbytes) if nbytes else _NO_BYTES
                 copied = store(self._queue, f"The output {name!r}", operands[index], host)
-                self._records["output", name] = self._record(
-                    name, "output", "staged", nbytes, copied
-                )
+                records["output", name] = self._record(name, "output", "staged", nbytes, copied)
         finally:
-            # The transfers read ONNX Runtime's own memory, which goes with the binding.
-            enqueue_marker(self._queue, None).wait()
-        self.transfers = tuple(self._records.values())
+            if produced.values:  # The transfers read the session's own memory.
+                enqueue_marker(self._queue, None).wait()
+        ordered = sorted(records.values(), key=lambda t: t.direction)
+        self.transfers = tuple(
+            dataclasses.replace(t, provider_copied_bytes=2 * t.provider_copied_bytes)
+            if produced.repeated and t.direction == "input"
+            else t
+            for t in ordered
+        )
 
-    def _unmap_all(self) -> None:
-        """After a failure: leave nothing mapped and nothing in flight."""
+    def abandon(self) -> None:
+        """Leave nothing mapped and nothing in flight."""
         with contextlib.suppress(cl.Error):
             cl.enqueue_marker(self._queue).wait()
         for leg in self._mapped:

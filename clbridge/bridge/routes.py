@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from typing import Literal, TypeAlias
 
 from clbridge.opencl.layout import (
@@ -28,8 +28,8 @@ class Transfer:
     """How one tensor travelled in one run, and who copied how many bytes on the way."""
 
     name: str
-    #: ``"host"`` is a NumPy input, which takes no route.
-    route: Route | Literal["host"]
+    #: ``"host"`` is a NumPy input and ``"state"`` a recurrent value, which take no route.
+    route: Route | Literal["host", "state"]
     nbytes: int
     #: By clbridge: transfers to and from the device, and packing.
     copied_bytes: int
@@ -43,16 +43,6 @@ class Transfer:
     def zero_copy(self) -> bool:
         """Whether nobody copied anything."""
         return not (self.copied_bytes or self.driver_copied_bytes or self.provider_copied_bytes)
-
-
-def repeated(first: Transfer, second: Transfer) -> Transfer:
-    """The record of a run that took two attempts. Only inputs travelled in the first."""
-    if second.direction == "output":
-        return second
-    counts = ("copied_bytes", "driver_copied_bytes", "provider_copied_bytes")
-    return replace(
-        second, **{name: getattr(first, name) + getattr(second, name) for name in counts}
-    )
 
 
 def host_may_touch(storage: Storage, direction: Direction) -> bool:

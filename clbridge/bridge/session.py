@@ -12,11 +12,12 @@ from clbridge.bridge import loading
 from clbridge.bridge.engine import HostEngine
 from clbridge.bridge.operands import Operands
 from clbridge.bridge.plan import Setting
-from clbridge.bridge.providers import ProviderChoice
 from clbridge.bridge.routes import RouteChoice, Transfer
 from clbridge.bridge.shapes import OutputShapes
 from clbridge.bridge.signature import TensorInfo
+from clbridge.bridge.state import State
 from clbridge.errors import BridgeError, choice
+from clbridge.hardware.providers import ProviderChoice
 from clbridge.opencl import queues
 from clbridge.opencl.tensor import Tensor
 from clbridge.opencl.wrapping import Source
@@ -28,10 +29,12 @@ Outputs: TypeAlias = Source | Mapping[str, Source]
 class Session:
     """An ONNX model that runs on the memory of ``queue``'s context.
 
-    ``model`` is a path, bytes or a ``ModelProto``. A named ``provider`` runs or raises; it never
-    becomes the CPU. ``route`` forces one way for memory to reach the host. ``dims`` fixes free
-    dimensions by name. ``options`` is an ``onnxruntime.SessionOptions``, to which the session
-    adds its own settings. Several threads may run one session at once.
+    ``model`` is a path, bytes or a ``ModelProto``. ``provider="auto"`` is the best one on the
+    queue's own device. A named one goes there too, and runs or raises; it never becomes the CPU.
+    ``cpu_fallback=False`` refuses a model that a GPU's provider cannot run whole. ``route`` forces
+    one way for memory to reach the host. ``dims`` fixes free dimensions by name. ``options`` is an
+    ``onnxruntime.SessionOptions``, to which the session adds its own settings. Several threads may
+    run one session at once.
 
     >>> session = cb.Session(queue, "model.onnx", dims={"batch": 1})
     >>> scores = session.run(buffer)["scores"]
@@ -46,6 +49,7 @@ class Session:
         route: RouteChoice = "auto",
         options: Any = None,
         dims: Mapping[str, int] | None = None,
+        cpu_fallback: bool = True,
     ) -> None:
         info = queues.info_of(queue)
         route = choice("route", route, ("auto", "mapped", "staged", "svm"))
@@ -53,11 +57,15 @@ class Session:
             raise BridgeError(
                 f"{info.device.name.strip()} has no shared virtual memory. Use route='auto'."
             )
-        self._model = loading.load(model, provider, options, dims, share_cores=info.cpu)
+        self._model = loading.load(model, provider, options, dims, info.device, cpu_fallback)
         setting = Setting(queue, self._model, OutputShapes(self._model), route)
-        operands = Operands(setting)
-        self._gather = operands.gather
-        self._engine = HostEngine(setting, operands.check)
+        self._operands = Operands(setting)
+        self._engine = HostEngine(setting, self._operands.check)
+
+    def __del__(self) -> None:
+        if "_model" in vars(self):
+            with self._model.lock:  # Closing a session is a call into its provider too.
+                vars(self).clear()
 
     @property
     def inputs(self) -> tuple[TensorInfo, ...]:
@@ -75,12 +83,49 @@ class Session:
         return self._model.provider.name
 
     @property
+    def provider_options(self) -> dict[str, str]:
+        """The options that the provider was given, with any ``device_id`` that was matched."""
+        return dict(self._model.settings)
+
+    @property
+    def provider_reason(self) -> str:
+        """Why this provider runs, and on which device, in words."""
+        return self._model.reason
+
+    @property
+    def cpu_nodes(self) -> tuple[loading.Node, ...] | None:
+        """The ``name`` and ``op_type`` of each node that the provider left to the CPU provider.
+
+        None if ``options`` turned ONNX Runtime's record of that off.
+        """
+        return self._model.cpu_nodes
+
+    @property
     def transfers(self) -> tuple[Transfer, ...]:
         """How each input, then each output, travelled in the last run to finish."""
         return self._engine.transfers
 
+    def state(
+        self, links: Mapping[str, str], initial: Mapping[str, NDArray[Any] | Tensor] | None = None
+    ) -> State:
+        """Make the state of one sequence, for ``run`` and ``stream`` to carry forward.
+
+        ``links`` maps each state input to the output that feeds it in the next run. Those stay in
+        the provider's memory, and are neither passed nor returned. They start from a copy of
+        ``initial``, or from zeros. A run in which the model fails leaves them as they were.
+
+        >>> state = session.state({"h0": "hn"})
+        >>> y = session.run(x, state=state)["y"]
+        """
+        return State(self._model, links, initial)
+
     def run(
-        self, inputs: Inputs, *, out: Outputs | None = None, wait_for: queues.WaitFor = None
+        self,
+        inputs: Inputs,
+        *,
+        out: Outputs | None = None,
+        wait_for: queues.WaitFor = None,
+        state: State | None = None,
     ) -> dict[str, Tensor]:
         """Run the model, and return all its outputs by name.
 
@@ -94,8 +139,13 @@ class Session:
         try:
             if queues.held:
                 queues.release_finished()
-            key, operands, wait = self._gather(inputs, out, wait_for)
-            return self._engine.run(key, operands, wait)
+            if state is None:
+                key, operands, wait = self._operands.gather(inputs, out, wait_for)
+            else:
+                key, operands, wait = self._operands.gather_with(
+                    inputs, out, wait_for, state, False
+                )
+            return self._engine.run(key, operands, wait, state)
         except cl.Error as error:
             raise queues.driver_error("running the model", error) from error
 

@@ -21,6 +21,9 @@ class OutputShapes:
     def __init__(self, model: Model) -> None:
         self._model = model
         self._outputs = model.signature.outputs
+        self._static = all(
+            fixed(info.shape) is not None for info in model.signature.inputs.values()
+        )
         self._lock = threading.Lock()
         self._seen: dict[tuple[str, frozenset[tuple[str, Shape]]], Shape] = {}
         self._misdeclared: set[str] = set()
@@ -49,20 +52,18 @@ class OutputShapes:
         seen = self._seen.get((name, frozenset(inputs.items())))
         return fixed(self.declared(name, inputs)) if seen is None else seen
 
-    def guess(self, name: str, inputs: Mapping[str, Shape]) -> Shape | None:
-        """The expected shape, if ONNX Runtime is sure to object should it be wrong."""
-        shape, dims = self.expected(name, inputs), self._outputs[name].shape
-        if shape is None or self._model.provider.on_host:
-            return shape
-        # A download from a device is checked for its size alone, which fixes one free length.
-        if dims is not None and sum(not isinstance(d, int) for d in dims) <= 1:
-            return shape
-        confirmed = (name, frozenset(inputs.items())) in self._seen
-        return shape if confirmed and shape == self.declared(name, inputs) else None
-
-    def bindable(self, name: str, shape: Shape) -> bool:
-        """ONNX Runtime refuses to bind a shape that contradicts the model, even the true one."""
-        return admits(self._outputs[name].shape, shape)
+    def bindable(self, name: str, inputs: Mapping[str, Shape], shape: Shape) -> bool:
+        """Whether memory of this shape may be bound: it is right, or the run will say so."""
+        # ONNX Runtime refuses to bind a shape that contradicts the model, even the true one.
+        if not admits(self._outputs[name].shape, shape):
+            return False
+        if self._model.provider.on_host:
+            return True
+        # A download from a device may fill memory of the wrong shape without a word. So the
+        # model must declare the shape, and unless nothing can vary, a run must have borne it out.
+        confirmed = self._seen.get((name, frozenset(inputs.items()))) == shape
+        declared = name not in self._data_dependent and shape == self.declared(name, inputs)
+        return declared and (confirmed or (self._static and shape == self._outputs[name].shape))
 
     def check(self, name: str, inputs: Mapping[str, Shape], shape: Shape) -> None:
         """Raise if the shape of ``out[name]`` cannot be right."""

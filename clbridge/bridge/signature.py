@@ -102,7 +102,9 @@ class Signature:
         names: Collection[str] = (self.required or self.inputs) if kind == "input" else self.outputs
         return next(iter(names)) if len(names) == 1 else None
 
-    def check(self, inputs: Mapping[str, Layout], outputs: Mapping[str, Layout]) -> None:
+    def check(
+        self, inputs: Mapping[str, Layout], outputs: Mapping[str, Layout], fed: Collection[str]
+    ) -> None:
         """Check names, dtypes and input shapes. Output shapes depend on those of the inputs."""
         for kind, layouts in (("input", inputs), ("output", outputs)):
             for name, layout in layouts.items():
@@ -112,7 +114,7 @@ class Signature:
                     raise TypeError(f"The {got}. Nothing is cast: make it as {info.dtype}.")
                 if kind == "input" and not admits(info.shape, layout.shape):
                     raise ValueError(f"The {got}. Reshape or resize it.")
-        if missing := [name for name in self.required if name not in inputs]:
+        if missing := [name for name in self.required if name not in inputs and name not in fed]:
             raise ValueError(
                 f"No value was given for the input {', '.join(map(repr, missing))}. "
                 f"The model's inputs are {self.listing('input')}."

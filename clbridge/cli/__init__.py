@@ -6,21 +6,21 @@ import argparse
 import io
 import os
 import sys
+import warnings
 from collections.abc import Sequence
 
 import pyopencl as cl
 
 import clbridge
-from clbridge.cli import bench, demo, export
+from clbridge.cli import bench, demo, devices, doctor, export
 
-_COMMANDS = {"demo": demo, "bench": bench, "export": export}
+_COMMANDS = {"demo": demo, "bench": bench, "export": export, "devices": devices, "doctor": doctor}
 
 
 def main(arguments: Sequence[str] | None = None) -> int:
     parser = argparse.ArgumentParser(
         prog="clbridge",
         description="Run an ONNX model in the middle of an OpenCL pipeline.",
-        epilog="Set PYOPENCL_CTX=platform:device to choose the OpenCL device.",
     )
     parser.add_argument("--version", action="version", version=f"clbridge {clbridge.__version__}")
     commands = parser.add_subparsers(dest="command", metavar="COMMAND", required=True)
@@ -31,8 +31,14 @@ def main(arguments: Sequence[str] | None = None) -> int:
     # A redirected stream on Windows has a legacy encoding, which cannot hold every file name.
     if isinstance(sys.stdout, io.TextIOWrapper):
         sys.stdout.reconfigure(errors="backslashreplace")
+
+    def show_warning(message: Warning | str, *_: object, **__: object) -> None:
+        print(f"clbridge {options.command}: warning: {message}", file=sys.stderr)
+
     try:
-        status: int = _COMMANDS[options.command].main(options)
+        with warnings.catch_warnings():
+            warnings.showwarning = show_warning
+            status: int = _COMMANDS[options.command].main(options)
         sys.stdout.flush()
     except BrokenPipeError:
         os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())

@@ -3,12 +3,11 @@
 from __future__ import annotations
 
 import argparse
-import math
 import re
 
 import clbridge as cb
-from clbridge.bridge.runtime import onnxruntime
-from clbridge.cli import handoff, report, timing
+from clbridge.cli import handoff, numbers, report, timing
+from clbridge.hardware.runtime import onnxruntime
 from clbridge.opencl.queues import info_of
 
 
@@ -18,7 +17,7 @@ def configure(parser: argparse.ArgumentParser) -> None:
         help="tensor sizes, such as 1KB,4.9MB (default: six from 1 KB to 100 MB)",
     )  # fmt: skip
     parser.add_argument(
-        "--seconds", type=_seconds, default=2.0, metavar="S",
+        "--seconds", type=numbers.seconds, default=2.0, metavar="S",
         help="how long to measure each size (default: 2)",
     )  # fmt: skip
 
@@ -34,15 +33,6 @@ def _sizes(text: str) -> list[int]:
             )
         sizes.append(nbytes // 4 * 4)
     return sizes
-
-
-def _seconds(text: str) -> float:
-    try:
-        if 0 <= float(text) < math.inf:
-            return float(text)
-    except ValueError:
-        pass
-    raise argparse.ArgumentTypeError(f"{text!r} is not a number of seconds")
 
 
 def main(options: argparse.Namespace) -> int:

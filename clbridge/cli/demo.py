@@ -12,8 +12,8 @@ from pathlib import Path
 import pyopencl as cl
 
 import clbridge as cb
-from clbridge.bridge.runtime import onnxruntime
-from clbridge.cli import images, report, resnet
+from clbridge.cli import device_flags, images, report, resnet
+from clbridge.hardware.runtime import onnxruntime
 
 _RUNS = 10
 
@@ -23,6 +23,7 @@ def configure(parser: argparse.ArgumentParser) -> None:
         "image", nargs="?", type=Path, metavar="IMAGE",
         help="the photo (default: the portrait of Grace Hopper that comes with matplotlib)",
     )  # fmt: skip
+    device_flags.add(parser)
 
 
 def _sample_photo() -> Path:
@@ -35,14 +36,16 @@ def _sample_photo() -> Path:
 def main(options: argparse.Namespace) -> int:
     path = options.image or _sample_photo()
     pixels = images.read_rgb(path)
-    version, queue = onnxruntime().__version__, cb.default_queue()
+    version, queue = onnxruntime().__version__, device_flags.queue_from(options)
     model, labels = resnet.load()
 
     fmt = cb.FrameFormat("rgb", pixels.shape[1], pixels.shape[0])
     flags = cl.mem_flags.READ_ONLY | cl.mem_flags.COPY_HOST_PTR
     frame = cl.Buffer(queue.context, flags, hostbuf=pixels)
     preprocess = cb.Preprocessor(queue, resnet.SPEC)
-    session = cb.Session(queue, model, dims={"batch": 1})
+    session = cb.Session(
+        queue, model, provider=device_flags.provider_from(options), dims={"batch": 1}
+    )
 
     x = preprocess(frame, fmt)
     logits = session.run(x)["logits"]

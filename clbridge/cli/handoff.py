@@ -9,8 +9,8 @@ import numpy as np
 import pyopencl as cl
 
 import clbridge as cb
-from clbridge.bridge.runtime import onnxruntime
-from clbridge.cli.probes import unary_model
+from clbridge.bridge.probes import operator_model
+from clbridge.hardware.runtime import onnxruntime
 from clbridge.opencl import memory
 from clbridge.opencl.queues import info_of
 from clbridge.opencl.tensor import empty
@@ -26,7 +26,7 @@ class Handoff:
 
     def __init__(self, queue: cl.CommandQueue, nbytes: int) -> None:
         self._queue, self._shape = queue, (nbytes // _FLOAT.itemsize,)
-        self._model = unary_model("Relu", self._shape)
+        self._model = operator_model("Relu", self._shape, self._shape)
         self._data = np.random.default_rng(0).standard_normal(self._shape, np.float32)
         self._plain = onnxruntime().InferenceSession(
             self._model, _one_thread(), ["CPUExecutionProvider"]

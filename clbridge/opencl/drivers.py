@@ -5,7 +5,6 @@ from __future__ import annotations
 import ctypes
 import functools
 import importlib.metadata
-import os
 import platform
 import sys
 import threading
@@ -16,11 +15,12 @@ import pyopencl as cl
 from clbridge.errors import BridgeError
 
 _EMBEDDED_LIBRARY = "intelocl64.dll" if sys.platform == "win32" else "libintelocl.so"
+_REINSTALL = "Reinstall it: pip install --force-reinstall intel-opencl-rt" + (
+    " intel-cmplr-lib-rt" if sys.platform == "linux" else ""
+)
 _GetPlatforms = ctypes.CFUNCTYPE(ctypes.c_int32, ctypes.c_uint32, ctypes.c_void_p, ctypes.c_void_p)
 
 _lock = threading.RLock()
-# On Intel's runtime a queue does not keep its context alive, so both are held.
-_defaults: dict[cl.Device, tuple[cl.Context, cl.CommandQueue]] = {}
 
 
 def is_cpu(device: cl.Device) -> bool:
@@ -63,24 +63,41 @@ def embedded_library() -> Path | None:
     return next((Path(f.locate()).resolve() for f in files if f.name == _EMBEDDED_LIBRARY), None)
 
 
+if sys.platform == "win32":
+
+    def _short_path(path: Path) -> Path:
+        """The 8.3 form of a path, on a volume that keeps one."""
+        short = ctypes.create_unicode_buffer(32768)
+        found = ctypes.WinDLL("kernel32").GetShortPathNameW(str(path), short, len(short))
+        return Path(short.value) if found else path
+
+
 @functools.cache
 def _load_embedded() -> cl.Platform | str | None:
     """The embedded platform, or why it did not load, or None if it is not installed."""
     path = embedded_library()
     if path is None:
         return None
+    if sys.platform == "win32" and not str(path).isascii():
+        # The runtime opens its own files through the ANSI code page.
+        path = _short_path(path.parent) / path.name
+        if str(path).encode("mbcs", "replace").decode("mbcs") != str(path):
+            return (
+                f"Intel's CPU runtime cannot work in {path.parent}, which has letters outside the "
+                "system's code page and no short name. Move the environment to a plain path."
+            )
     # Asking the driver directly works after the loader has made its list, and needs neither an
     # environment variable nor the Windows registry.
     handle = ctypes.c_void_p()
     try:
         find = ctypes.CDLL(str(path)).clGetExtensionFunctionAddress
     except (OSError, AttributeError) as error:
-        return f"{path} did not load: {error}"
+        return f"{path} did not load: {error}. {_REINSTALL}"
     find.restype = ctypes.c_void_p
     address = find(b"clIcdGetPlatformIDsKHR")
     status = _GetPlatforms(address)(1, ctypes.byref(handle), None) if address else None
     if status != 0 or not handle.value:
-        return f"{path} offers no platform (status {status})"
+        return f"{path} offers no platform (status {status}). {_REINSTALL}"
     return cl.Platform.from_int_ptr(handle.value)
 
 
@@ -112,24 +129,15 @@ def _is_intel_cpu_runtime(source: cl.Platform) -> bool:
     return source.name == "Intel(R) OpenCL" and any(map(is_cpu, devices_of(source)))
 
 
-def _best_device() -> cl.Device:
-    # With a GPU at hand the embedded runtime, which is large, is never loaded.
-    gpus = [d for source in system_platforms() for d in devices_of(source) if is_gpu(d)]
-    if gpus:
-        # Microsoft's layer over Direct3D lists every GPU again, and a software one too.
-        return min(gpus, key=lambda d: (d.platform.name == "OpenCLOn12", shares_host_memory(d)))
-    others = all_devices()
-    if not others:
-        raise BridgeError(no_driver_message())
-    return min(others, key=lambda d: (not is_cpu(d), not _is_intel_cpu_runtime(d.platform)))
-
-
 def no_driver_message() -> str:
+    return f"No OpenCL device was found. {no_driver_cure()}"
+
+
+def no_driver_cure() -> str:
     failure = _load_embedded()
     if isinstance(failure, str):
-        cure = f"{failure}. Reinstall it: pip install --force-reinstall intel-opencl-rt"
-        cure += " intel-cmplr-lib-rt" if sys.platform == "linux" else ""
-    elif platform.machine().lower() in ("x86_64", "amd64") and sys.platform != "darwin":
+        return failure
+    if platform.machine().lower() in ("x86_64", "amd64") and sys.platform != "darwin":
         cure = "Install your GPU's driver, or one for the CPU with clbridge's 'driver' extra: "
         cure += 'pip install ".[driver]"'
     elif sys.platform == "linux":
@@ -137,10 +145,10 @@ def no_driver_message() -> str:
         cure += " (Fedora: sudo dnf install pocl)"
     else:
         cure = "Install your GPU's driver, or PoCL for the CPU: conda install -c conda-forge pocl"
-    return f"No OpenCL device was found. {cure}"
+    return cure
 
 
-def _requested_device(request: str) -> cl.Device:
+def requested_device(request: str) -> cl.Device:
     """Resolve pyopencl's ``platform:device`` syntax, each an index or a part of a name."""
 
     def matches(wanted: str, index: int, name: str) -> bool:
@@ -160,27 +168,3 @@ def _requested_device(request: str) -> cl.Device:
         f"PYOPENCL_CTX={request!r} matches no OpenCL device. Unset it, or choose from: "
         + "; ".join(listing)
     )
-
-
-def default_queue() -> cl.CommandQueue:
-    """Return an in-order queue, for programs that have none of their own.
-
-    The device is the one that ``PYOPENCL_CTX`` names; otherwise a discrete GPU, an integrated
-    one, Intel's CPU runtime or any other, in that order. Every call that arrives at the same
-    device returns the same queue, which lives as long as the process. It never prompts.
-
-    >>> queue = cb.default_queue()
-    """
-    with _lock:
-        request = os.environ.get("PYOPENCL_CTX", "").strip()
-        device = _requested_device(request) if request else _best_device()
-        if device not in _defaults:
-            try:
-                context = cl.Context([device])
-                _defaults[device] = context, cl.CommandQueue(context)
-            except cl.Error as error:
-                raise BridgeError(
-                    f"{device.name.strip()} did not open: {error}. "
-                    "Choose another device with PYOPENCL_CTX=platform:device."
-                ) from error
-        return _defaults[device][1]

@@ -1,14 +1,17 @@
-import numpy as np
+import warnings
+from dataclasses import replace
+
 import onnxruntime as ort
 import pytest
 
 import clbridge as cb
-from tests.support import machine
-from tests.support.memory import tensor_of
-from tests.support.models import NONZERO, model, unary
+from clbridge.hardware import survey
+from clbridge.hardware.matching import match
+from tests.support import hardware, machine
+from tests.support.models import unary
 
 
-@pytest.mark.parametrize("name", ["auto", "cpu", "CPU", "CPUExecutionProvider", ("cpu", {})])
+@pytest.mark.parametrize("name", ["cpu", "CPU", "CPUExecutionProvider", ("cpu", {})])
 def test_names_of_the_cpu(queue, name):
     assert cb.Session(queue, unary("Neg"), provider=name).provider == "cpu"
 
@@ -40,39 +43,86 @@ def test_without_onnx_runtime_the_error_names_the_extras(context):
     assert all(f"[{extra}]" in error for extra in ("cpu", "directml", "cuda", "openvino"))
 
 
+def test_acl_and_unlisted_providers(queue):
+    with pytest.raises(cb.BridgeError, match=r"from source.*1\.31 or earlier"):
+        cb.Session(queue, unary("Neg"), provider="acl")
+    with pytest.raises(cb.BridgeError, match="RknpuExecutionProvider provider is not installed"):
+        cb.Session(queue, unary("Neg"), provider="RknpuExecutionProvider")
+
+
 @pytest.fixture
-def webgpu(queue):
-    machine.module("onnxruntime_ep_webgpu")
+def pretend(queue, monkeypatch):
+    """Makes the queue's device one of a made-up machine, whose providers compute on the CPU."""
+    asked, real = [], ort.InferenceSession
 
-    def session(graph, **keywords):
-        try:
-            return cb.Session(queue, graph, provider="webgpu", **keywords)
-        except cb.BridgeError as error:
-            machine.need("onnxruntime_ep_webgpu", False, str(error))
+    def pretend(sightings, own, *installed, broken=()):
+        class Session(real):
+            def __init__(self, model, options, providers, **keywords):
+                asked.append(providers[0])
+                self.name = providers[0][0]
+                if self.name in broken:
+                    raise RuntimeError("the driver is too old")
+                super().__init__(model, options, ["CPUExecutionProvider"])
 
-    return session
+            def get_providers(self):
+                return [self.name]
 
+            def get_provider_graph_assignment_info(self):
+                return []
 
-def test_a_device_provider_sees_new_contents_and_owns_up_to_its_copies(queue, route, webgpu):
-    session = webgpu(unary("Neg"), route=route)
-    x, y = (tensor_of(queue, np.zeros(4, "f")) for _ in range(2))
-    for value in (1.0, 2.0):
-        session.run(x.fill(value), out=y)
-        assert y.get().tolist() == [-value] * 4
-    assert session.provider == "webgpu"
-    assert [(t.provider_copied_bytes, t.zero_copy) for t in session.transfers] == [(16, False)] * 2
-
-
-def test_changing_shapes_on_a_device_provider(queue, webgpu):
-    with pytest.warns(RuntimeWarning, match="all run on the CPU"):
-        session = webgpu(model(NONZERO))
-    for values in ([1, 0, 0], [1, 0, 0], [1, 1, 0], [0, 0, 0]):
-        assert session.run(np.float32(values))["y"].get().tolist() == [
-            np.flatnonzero(values).tolist()
+        sightings = [
+            replace(s, handle=queue.device) if s is sightings[own] else s for s in sightings
         ]
-    session = webgpu(
-        model("(float[6] x, int64[2] s) => (float[A, B] y) { n = Neg(x) y = Reshape(n, s) }")
-    )
-    for shape in ((2, 3), (2, 3), (3, 2)):
-        result = session.run({"x": np.arange(6, dtype="f"), "s": np.int64(shape)})["y"]
-        assert result.get().tolist() == (-np.arange(6)).reshape(shape).tolist()
+        names = [provider.runtime_name for provider in hardware.table(*installed)]
+        monkeypatch.setattr(survey, "survey", lambda _: match(sightings))
+        monkeypatch.setattr(survey, "installed", lambda: hardware.table(*installed))
+        monkeypatch.setattr(survey.from_opencl, "kind_of", lambda _: "gpu")
+        monkeypatch.setattr(ort, "get_available_providers", lambda: names)
+        monkeypatch.setattr(ort, "InferenceSession", Session)
+        return asked
+
+    return pretend
+
+
+@pytest.mark.filterwarnings("error::RuntimeWarning")
+@pytest.mark.parametrize(
+    ("own", "provider", "options"),
+    [
+        (0, "auto", {"device_id": "1"}),
+        (1, "auto", {"device_id": "0"}),
+        (0, "directml", {"device_id": "1"}),
+        (
+            0,
+            ("directml", {"disable_metacommands": 1}),
+            {"device_id": "1", "disable_metacommands": "1"},
+        ),
+        (0, ("directml", {"device_id": 0}), {"device_id": "0"}),
+        (0, ("directml", {"device_filter": "npu"}), {"device_filter": "npu"}),
+    ],
+)
+def test_the_runtime_is_given_the_queues_own_device(queue, pretend, own, provider, options):
+    asked = pretend(hardware.LAPTOP, own, "directml")
+    session = cb.Session(queue, unary("Neg"), provider=provider)
+    assert asked == [("DmlExecutionProvider", options)]
+    assert (session.provider, session.provider_options) == ("directml", options)
+    assert provider != "auto" or f"device_id {1 - own}, by LUID" in session.provider_reason
+
+
+def test_a_gpu_queue_on_the_cpu_provider_is_warned_of(queue, pretend):
+    pretend(hardware.ANONYMOUS_TWINS, 0, "directml")
+    with pytest.warns(RuntimeWarning, match="runs on the CPU.*not unique") as caught:
+        assert cb.Session(queue, unary("Neg")).provider == "cpu"
+    assert caught[0].filename == __file__
+    with pytest.raises(cb.BridgeError, match=r"cpu_fallback=False.*not unique"):
+        cb.Session(queue, unary("Neg"), cpu_fallback=False)
+    with warnings.catch_warnings(action="error"):
+        cb.Session(queue, unary("Neg"), provider="cpu")
+
+
+def test_auto_moves_on_aloud_and_a_named_provider_does_not(queue, pretend):
+    pretend(hardware.LAPTOP, 0, "cuda", "directml", broken=["CUDAExecutionProvider"])
+    with pytest.warns(RuntimeWarning, match="cuda provider did not start.*driver is too old"):
+        session = cb.Session(queue, unary("Neg"))
+    assert (session.provider, "too old" in session.provider_reason) == ("directml", True)
+    with pytest.raises(cb.BridgeError, match=r"driver is too old.*onnxruntime-gpu\[cuda"):
+        cb.Session(queue, unary("Neg"), provider="cuda")

@@ -59,9 +59,9 @@ def test_staging_enqueues_every_transfer_before_one_wait(discrete, monkeypatch):
         log.append(("read" if host is dest else "write", is_blocking, host.ctypes.data))
         return real_copy(queue, dest, src, is_blocking=is_blocking, **keywords)
 
-    def run(self, inward, outward, real=binding.Binding.run):
+    def run(self, inward, outward, loose, real=binding.Binding.run):
         log.append(("run", [leg.value.data_ptr() for leg in (*inward, *outward)]))
-        real(self, inward, outward)
+        return real(self, inward, outward, loose)
 
     with monkeypatch.context() as patch:
         patch.setattr(cl, "enqueue_copy", copy)
@@ -81,9 +81,9 @@ def test_the_mapped_route_binds_the_buffers_own_memory(queue, monkeypatch):
         pytest.skip("only a CPU driver is sure to map in place")
     arrays, bound = (ONES.copy(), ONES.copy()), []
 
-    def run(self, inward, outward, real=binding.Binding.run):
+    def run(self, inward, outward, loose, real=binding.Binding.run):
         bound.extend(leg.value.data_ptr() for leg in (*inward, *outward))
-        real(self, inward, outward)
+        return real(self, inward, outward, loose)
 
     monkeypatch.setattr(binding.Binding, "run", run)
     session = cb.Session(queue, unary("Neg"))
@@ -159,11 +159,11 @@ def test_an_array_in_svm_is_not_taken_for_host_memory(queue):
     assert session.transfers[0].route == "svm"
 
 
-def test_a_repeated_run_counts_its_inputs_twice(queue):
+def test_a_repeated_run_transfers_its_inputs_once(queue):
     session = cb.Session(queue, model(NONZERO), route="staged")
-    for values, copied in (([1, 0, 0], 12), ([1, 1, 0], 24), ([1, 1, 1], 12)):
+    for values in ([1, 0, 0], [1, 1, 0], [1, 1, 1]):
         session.run(tensor_of(queue, np.float32(values)))
-        assert session.transfers[0].copied_bytes == copied
+        assert [t.copied_bytes for t in session.transfers] == [12, 8 * sum(values)]
 
 
 def test_strided_numpy_inputs_share_one_block(queue):

@@ -4,7 +4,8 @@ import onnx
 import pytest
 
 import clbridge as cb
-from clbridge.cli import handoff, probes, timing
+from clbridge.bridge import probes
+from clbridge.cli import handoff, timing
 
 
 def test_it_reports_every_rival(command):
@@ -45,6 +46,6 @@ def test_rivals_take_turns():
 
 
 def test_probe_models_are_valid_onnx():
-    model = onnx.load_from_string(probes.unary_model("Relu", (3, 100_000)))
+    model = onnx.load_from_string(probes.operator_model("Relu", (3, 100_000), (3, 100_000)))
     onnx.checker.check_model(model, full_check=True)
     assert [d.dim_value for d in model.graph.input[0].type.tensor_type.shape.dim] == [3, 100_000]

@@ -1,10 +1,11 @@
 import sys
+from pathlib import Path
 from types import SimpleNamespace
 
-import pyopencl as cl
 import pytest
 
 import clbridge as cb
+from clbridge.hardware import selection
 from clbridge.opencl import drivers
 from tests.support import machine
 
@@ -34,27 +35,20 @@ def test_the_embedded_driver_is_found_with_no_system_driver(tmp_path):
     assert done.stdout.strip() == "Intel(R) OpenCL", done.stderr
 
 
-def fake_platform(name, kind, unified):
-    platform = SimpleNamespace(name=name)
-    device = SimpleNamespace(
-        type=kind, host_unified_memory=unified, available=True, platform=platform
-    )
-    platform.get_devices = lambda: [device]
-    return platform
+@pytest.mark.skipif(sys.platform != "win32", reason="needs Windows")
+def test_the_embedded_driver_is_found_with_no_registry_entry():
+    import winreg
+
+    machine.need("embedded", not drivers.system_platforms(), "the system has a driver")
+    with pytest.raises(FileNotFoundError):
+        winreg.OpenKey(winreg.HKEY_LOCAL_MACHINE, r"SOFTWARE\Khronos\OpenCL\Vendors")
+    assert cb.default_queue().device.platform.name == "Intel(R) OpenCL"
 
 
-def test_a_discrete_gpu_is_preferred_and_the_embedded_driver_is_not_loaded(monkeypatch):
-    platforms = [
-        fake_platform("PoCL", cl.device_type.CPU, True),
-        fake_platform("OpenCLOn12", cl.device_type.GPU, False),
-        fake_platform("integrated", cl.device_type.GPU, True),
-        fake_platform("discrete", cl.device_type.GPU, False),
-    ]
-    monkeypatch.setattr(drivers, "system_platforms", lambda: platforms)
-    monkeypatch.setattr(drivers, "_load_embedded", pytest.fail)
-    assert drivers._best_device().platform.name == "discrete"
-    platforms.pop()
-    assert drivers._best_device().platform.name == "integrated"
+@pytest.mark.skipif(sys.platform != "win32", reason="needs Windows")
+def test_a_path_that_the_embedded_driver_cannot_open(monkeypatch):
+    monkeypatch.setattr(drivers, "embedded_library", lambda: Path("C:/\U0001f600/intelocl64.dll"))
+    assert "Move the environment" in drivers._load_embedded.__wrapped__()
 
 
 @pytest.mark.parametrize(
@@ -65,5 +59,6 @@ def test_no_driver_at_all(monkeypatch, processor, cure):
     monkeypatch.setattr(drivers, "_load_embedded", lambda: None)
     monkeypatch.setattr(drivers.platform, "machine", lambda: processor)
     monkeypatch.setattr(drivers, "sys", SimpleNamespace(platform="linux"))
+    monkeypatch.setattr(selection, "_chosen", {})
     with pytest.raises(cb.BridgeError, match=cure):
         cb.default_queue()

@@ -1,0 +1,178 @@
+"""Starting one provider: attaching it to a session, and finding out why if it will not start."""
+
+from __future__ import annotations
+
+import contextlib
+import importlib.util
+import io
+import os
+import re
+import tempfile
+import threading
+from collections.abc import Iterator
+from typing import Any
+
+from clbridge.bridge.probes import operator_model
+from clbridge.errors import BridgeError, require
+from clbridge.hardware import runtime
+from clbridge.hardware.placement import Placement
+from clbridge.hardware.providers import Provider, Settings
+from clbridge.hardware.runtime import onnxruntime
+
+_lock = threading.RLock()
+#: For each provider that has one device a process: the options that chose it.
+_pinned: dict[str, Settings] = {}
+
+
+def attach(placement: Placement, given: Settings, options: Any) -> list[Any] | None:
+    """Return the ``providers`` of an ``InferenceSession``; a plugin goes into ``options``."""
+    provider, ort = placement.provider, onnxruntime()
+    settings = placement.aim | given
+    _check_pin(provider, settings)
+    if offers := _plugin_offers(provider):
+        if not options.has_providers():
+            # Someone else's plugin takes its device from the offer, and may refuse our options.
+            chosen = _offer_for(placement, offers)
+            options.add_provider_for_devices([chosen], settings if provider.plugin else given)
+        return None
+    if provider.runtime_name not in ort.get_available_providers():
+        raise BridgeError(_missing(provider))
+    if provider.numbered_by == "cuda" and importlib.util.find_spec("nvidia"):
+        # NVIDIA's wheels are on no library path. What this prints, a failed start says too.
+        with _lock, contextlib.redirect_stdout(io.StringIO()):
+            ort.preload_dlls()
+    return [(provider.runtime_name, settings)]
+
+
+def started(provider: Provider, settings: Settings) -> None:
+    if provider.one_device:
+        _pinned.setdefault(provider.name, _selection(provider, settings))
+
+
+def _selection(provider: Provider, settings: Settings) -> Settings:
+    return {key: value for key, value in settings.items() if key in provider.selectors}
+
+
+def _check_pin(provider: Provider, settings: Settings) -> None:
+    wanted = _selection(provider, settings)
+    if wanted and _pinned.get(provider.name, wanted) != wanted:
+        raise BridgeError(
+            f"The {provider.name} provider keeps one device for a whole process, and has started "
+            f"with {_pinned[provider.name] or 'its default'}. Use another process for {wanted}."
+        )
+
+
+def _missing(provider: Provider) -> str:
+    ort, flavours = onnxruntime(), runtime.flavours()
+    here = f"{flavours[0] if len(flavours) == 1 else 'ONNX Runtime'} {ort.__version__}"
+    problem = (
+        f"The {provider.name} provider is not installed: {here} has "
+        f"{', '.join(ort.get_available_providers())}."
+    )
+    cure = runtime.mixed_flavours() or f"Uninstall that flavour, then install {provider.package}."
+    return f"{problem} {cure}"
+
+
+def _plugin_offers(provider: Provider) -> list[Any]:
+    """The devices that a provider offers as a plugin, which is registered if need be."""
+    ort = onnxruntime()
+
+    def listed() -> list[Any]:
+        offers = (offer for offer in ort.get_ep_devices() if offer.ep_name == provider.runtime_name)
+        return [offer for offer in offers if "library_path" in offer.ep_metadata]
+
+    if provider.on_host:
+        return []
+    with _lock:
+        if listed() or not provider.plugin:
+            return listed()
+        if provider.runtime_name in ort.get_available_providers():  # Built in.
+            return []
+        plugin = require(provider.plugin, f"The {provider.name} provider", provider.package)
+        try:
+            ort.register_execution_provider_library(provider.name, plugin.get_library_path())
+        except Exception as error:
+            raise BridgeError(
+                f"The {provider.name} plugin did not load: {error} Upgrade ONNX Runtime and "
+                f"{provider.package}."
+            ) from error
+        if not listed():
+            ort.unregister_execution_provider_library(provider.name)
+            raise BridgeError(
+                f"The {provider.name} provider found no device. It needs {provider.needs}."
+            )
+        return listed()
+
+
+def _offer_for(placement: Placement, offers: list[Any]) -> Any:
+    unit = placement.unit
+    if unit is None:
+        return offers[0]
+    alike = [offer for offer in offers if offer.device.type.name.lower() == unit.kind]
+    names = {str(fact) for fact in (*unit.known("luid"), *unit.known("pci"))}
+    for offer in alike:
+        facts = offer.device.metadata
+        if len(alike) == 1 or names & {facts.get("LUID"), facts.get("pci_bus_id")}:
+            return offer
+    if alike and placement.provider.told_apart_by == "power":  # Its options choose, not the offer.
+        return alike[0]
+    raise BridgeError(
+        f"The {placement.provider.name} provider does not offer {unit.name}. "
+        f"It needs {placement.provider.needs}."
+    )
+
+
+def failure_to_start(placement: Placement, given: Settings) -> str | None:
+    """Start the provider on a model that cannot be to blame. If that fails, say why."""
+    provider, ort, said = placement.provider, onnxruntime(), ""
+    with _lock, _captured_log() as log:
+        try:
+            options = ort.SessionOptions()
+            chosen = attach(placement, given, options)
+            session = ort.InferenceSession(
+                operator_model("Identity", (1,), (1,)), options, chosen, enable_fallback=0
+            )
+            if session.get_providers()[0] == provider.runtime_name:
+                return None
+        except Exception as error:
+            said = runtime.message(error)
+    # ONNX Runtime logs why a provider's library did not load, and does not raise.
+    logged = re.findall(r"\[[EW]:onnxruntime[^\]]*\] *(.*)", "".join(log))
+    causes = [_without_source_lines(text) for text in (*logged, said) if text]
+    options = f" with {placement.aim | given}" if placement.aim or given else ""
+    return " ".join([
+        f"The {provider.name} provider did not start{options}:",
+        " ".join(f"{cause.rstrip('. ')}." for cause in causes) or "ONNX Runtime does not say why.",
+        runtime.mixed_flavours() or f"It needs {provider.needs}.",
+    ])  # fmt: skip
+
+
+def _without_source_lines(text: str) -> str:
+    return re.sub(r"^\S+\.(?:cc|cpp|h):\d+ .*?\) (?:const )?", "", text.strip())
+
+
+@contextlib.contextmanager
+def _captured_log() -> Iterator[list[str]]:
+    """Collect what is written to standard error, below Python. Other threads' lines go through."""
+    lines: list[str] = []
+    with contextlib.ExitStack() as stack:
+        try:
+            file = stack.enter_context(tempfile.TemporaryFile())
+            real = os.dup(2)
+        except OSError:  # A program with no console.
+            yield lines
+            return
+        stack.callback(os.close, real)
+        os.dup2(file.fileno(), 2)
+        try:
+            yield lines
+        finally:
+            os.dup2(real, 2)
+            file.seek(0)
+            # On Windows the log is UTF-16.
+            written = re.sub(rb"\x1b\[[\d;]*m|\r", b"", file.read().replace(b"\0", b""))
+            for line in written.splitlines(keepends=True):
+                if b":onnxruntime" in line:
+                    lines.append(line.decode(errors="replace"))
+                elif line.strip():
+                    os.write(2, line)

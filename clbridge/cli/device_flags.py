@@ -1,0 +1,38 @@
+"""The flags that choose a device and a provider, which several commands share."""
+
+from __future__ import annotations
+
+import argparse
+
+import pyopencl as cl
+
+import clbridge as cb
+from clbridge.hardware.providers import ProviderChoice
+
+
+def _setting(text: str) -> tuple[str, str]:
+    key, equals, value = text.partition("=")
+    if not (key and equals):
+        raise argparse.ArgumentTypeError(f"{text!r} is not KEY=VALUE, such as device_id=1")
+    return key, value
+
+
+def add(parser: argparse.ArgumentParser) -> None:
+    flag = parser.add_argument_group("device and provider").add_argument
+    flag(
+        "--device", type=lambda text: int(text) if text.isdecimal() else text, metavar="D",
+        help="an index or name from `clbridge devices`, cpu, high-performance or minimum-power",
+    )  # fmt: skip
+    flag("--provider", metavar="NAME", help="such as cpu, directml or cuda (default: auto)")
+    flag(
+        "--provider-option", type=_setting, action="append", default=[], metavar="KEY=VALUE",
+        help="such as device_id=1; may be repeated",
+    )  # fmt: skip
+
+
+def queue_from(options: argparse.Namespace) -> cl.CommandQueue:
+    return cb.default_queue(options.device)
+
+
+def provider_from(options: argparse.Namespace) -> ProviderChoice:
+    return options.provider or "auto", dict(options.provider_option)

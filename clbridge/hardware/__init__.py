@@ -1,0 +1,1 @@
+"""Which OpenCL device is which provider's device."""

@@ -1,0 +1,70 @@
+"""The devices of the CUDA driver, and of HIP, whose calls mirror it.
+
+Asking the driver is what makes ``CUDA_VISIBLE_DEVICES`` and ``CUDA_DEVICE_ORDER`` hold.
+"""
+
+from __future__ import annotations
+
+import ctypes
+import sys
+from typing import Any, Literal
+
+from clbridge.hardware.sightings import AMD, NVIDIA, PciAddress, Sighting
+
+Api = Literal["cuda", "hip"]
+
+_LIBRARIES = {
+    "cuda": ("nvcuda.dll",) if sys.platform == "win32" else ("libcuda.so.1",),
+    "hip": ()
+    if sys.platform == "win32"
+    else ("libamdhip64.so", "libamdhip64.so.7", "libamdhip64.so.6"),
+}
+_INTEGRATED = 18  # CU_DEVICE_ATTRIBUTE_INTEGRATED
+
+
+def sightings(api: Api) -> list[Sighting]:
+    for name in _LIBRARIES[api]:
+        try:
+            library = ctypes.CDLL(name)
+        except OSError:
+            continue
+        return devices(library, api)
+    return []
+
+
+def devices(library: Any, api: Api) -> list[Sighting]:
+    cuda = api == "cuda"
+
+    def ask(name: str, size: int, *arguments: Any) -> bytes | None:
+        """Call a function whose first argument is its reply."""
+        function = getattr(library, ("cu" if cuda else "hip") + name, None)
+        reply = ctypes.create_string_buffer(size)
+        return reply.raw if function and function(reply, *arguments) == 0 else None
+
+    def number(name: str, size: int, *arguments: Any) -> int:
+        return int.from_bytes(ask(name, size, *arguments) or b"", sys.byteorder)
+
+    def text(name: str, device: int) -> str:
+        return (ask(name, 256, 255, device) or b"").split(b"\0")[0].decode(errors="replace")
+
+    def sighting(ordinal: int) -> Sighting:
+        device, mask = number("DeviceGet", 4, ordinal), ctypes.byref(ctypes.c_uint32())
+        name, pci = text("DeviceGetName", device), text("DeviceGetPCIBusId", device)
+        if not cuda:
+            return Sighting(api, name, AMD, number=ordinal, pci=PciAddress.parse(pci))
+        uuid = ask("DeviceGetUuid", 16, device)
+        return Sighting(
+            api,
+            name,
+            NVIDIA,
+            number=ordinal,
+            luid=number("DeviceGetLuid", 8, mask, device) or None,
+            uuid=uuid.hex() if uuid and any(uuid) else None,
+            pci=PciAddress.parse(pci),
+            memory=number("DeviceTotalMem_v2", 8, device) or None,
+            integrated=bool(number("DeviceGetAttribute", 4, _INTEGRATED, device)),
+        )
+
+    if (library.cuInit if cuda else library.hipInit)(0) != 0:
+        return []
+    return [sighting(n) for n in range(number("DeviceGetCount" if cuda else "GetDeviceCount", 4))]

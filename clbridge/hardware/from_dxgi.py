@@ -1,0 +1,118 @@
+"""Windows' graphics adapters, in the order that DirectML numbers them."""
+
+from __future__ import annotations
+
+import ctypes
+import itertools
+import sys
+import uuid
+from collections.abc import Iterator
+from ctypes import byref, c_int32, c_size_t, c_uint32, c_void_p
+from typing import Any
+
+from clbridge.hardware.sightings import PciAddress, Sighting, is_software, vendor_of
+
+_FACTORY1 = uuid.UUID("770aae78-f26f-4dba-a829-253c83d1b387").bytes_le
+_FACTORY6 = uuid.UUID("c1b6694f-ff09-44a9-b03c-77900a0a1d17").bytes_le
+_ADAPTER1 = uuid.UUID("29038f61-3839-4626-91fd-086879011a05").bytes_le
+# Places in the interfaces' tables of methods.
+_QUERY_INTERFACE, _RELEASE, _GET_DESC1, _ENUM_ADAPTERS1, _ENUM_BY_PREFERENCE = 0, 2, 10, 12, 29
+_SOFTWARE_FLAG, _HIGH_PERFORMANCE, _ADAPTER_ADDRESS = 2, 2, 6
+
+
+class _Description(ctypes.Structure):
+    """DXGI_ADAPTER_DESC1."""
+
+    _fields_ = (
+        ("name", ctypes.c_uint16 * 128),
+        ("vendor", c_uint32),
+        ("device", c_uint32),
+        ("subsystem", c_uint32),
+        ("revision", c_uint32),
+        ("video_memory", c_size_t),
+        ("system_memory", c_size_t),
+        ("shared_memory", c_size_t),
+        ("luid", c_uint32 * 2),
+        ("flags", c_uint32),
+    )
+
+
+class _Question(ctypes.Structure):
+    """D3DKMT_QUERYADAPTERINFO."""
+
+    _fields_ = (("adapter", c_uint32), ("type", c_int32), ("reply", c_void_p), ("size", c_uint32))
+
+
+def sightings() -> list[Sighting]:
+    if sys.platform == "win32":
+        try:
+            return adapters(ctypes.WinDLL("dxgi"), ctypes.WinDLL("gdi32"))
+        except OSError:  # Windows without its graphics stack.
+            pass
+    return []
+
+
+def adapters(dxgi: Any, gdi: Any) -> list[Sighting]:
+    factory, newer, ranks = c_void_p(), c_void_p(), []
+    if dxgi.CreateDXGIFactory1(_FACTORY1, byref(factory)) < 0:
+        return []
+    try:
+        found = list(_described(factory, _ENUM_ADAPTERS1))
+        if _call(factory, _QUERY_INTERFACE, _FACTORY6, byref(newer)) >= 0:
+            by_speed = _described(newer, _ENUM_BY_PREFERENCE, _HIGH_PERFORMANCE, _ADAPTER1)
+            ranks = [_luid(description) for _, description in by_speed]
+            _call(newer, _RELEASE)
+    finally:
+        _call(factory, _RELEASE)
+    return [
+        Sighting(
+            "directml",
+            bytes(d.name).decode("utf-16-le", "replace").split("\0")[0].strip(),
+            vendor_of(d.vendor),
+            "software" if d.flags & _SOFTWARE_FLAG or is_software(d.vendor, d.device) else "gpu",
+            number,
+            luid=_luid(d),
+            pci=_pci(gdi, d),
+            memory=d.video_memory or None,
+            rank=ranks.index(_luid(d)) if _luid(d) in ranks else None,
+        )
+        for number, d in found
+    ]
+
+
+def _call(interface: c_void_p, method: int, *arguments: Any) -> int:
+    table = ctypes.cast(interface, ctypes.POINTER(ctypes.POINTER(c_void_p)))[0]
+    types = (c_uint32 if isinstance(argument, int) else c_void_p for argument in arguments)
+    status: int = ctypes.CFUNCTYPE(c_int32, c_void_p, *types)(table[method])(interface, *arguments)
+    return status
+
+
+def _described(
+    factory: c_void_p, method: int, *arguments: Any
+) -> Iterator[tuple[int, _Description]]:
+    for number in itertools.count():
+        adapter, description = c_void_p(), _Description()
+        if _call(factory, method, number, *arguments, byref(adapter)) < 0:
+            return
+        status = _call(adapter, _GET_DESC1, byref(description))
+        _call(adapter, _RELEASE)
+        if status >= 0:
+            yield number, description
+
+
+def _luid(description: _Description) -> int:
+    return int.from_bytes(description.luid, "little")
+
+
+def _pci(gdi: Any, description: _Description) -> PciAddress | None:
+    """Ask the graphics kernel. This tells twins apart whose OpenCL driver reports no LUID."""
+    if not hasattr(gdi, "D3DKMTQueryAdapterInfo"):
+        return None
+    opened, reply = (c_uint32 * 3)(*description.luid), (c_uint32 * 3)()  # The LUID, then a handle.
+    if gdi.D3DKMTOpenAdapterFromLuid(opened) < 0:
+        return None
+    question = _Question(opened[2], _ADAPTER_ADDRESS, ctypes.addressof(reply), ctypes.sizeof(reply))
+    status = gdi.D3DKMTQueryAdapterInfo(byref(question))
+    gdi.D3DKMTCloseAdapter(byref(c_uint32(opened[2])))
+    # An adapter that is not on the bus has all ones, or all zeros.
+    return PciAddress(None, *reply) if status >= 0 and any(reply) and reply[0] < 256 else None

@@ -1,0 +1,107 @@
+"""OpenCL's devices, with the identifiers that pyopencl cannot ask for."""
+
+from __future__ import annotations
+
+import ctypes
+import struct
+from collections.abc import Iterable
+
+import pyopencl as cl
+
+from clbridge.hardware.sightings import (
+    AMD,
+    NVIDIA,
+    Kind,
+    PciAddress,
+    Sighting,
+    is_software,
+    vendor_of,
+)
+from clbridge.opencl import drivers
+
+_UUID, _LUID_VALID, _LUID, _PCI_BUS_INFO = 0x106A, 0x106C, 0x106D, 0x410F
+_BUS_NV, _SLOT_NV, _DOMAIN_NV = 0x4008, 0x4009, 0x400A
+_TOPOLOGY_AMD, _BOARD_NAME_AMD, _PCIE_AMD = 0x4037, 0x4038, 1
+
+_GET_DEVICE_INFO = 3  # Its place in an ICD's dispatch table.
+_GetInfo = ctypes.CFUNCTYPE(
+    ctypes.c_int32,
+    ctypes.c_void_p,
+    ctypes.c_uint32,
+    ctypes.c_size_t,
+    ctypes.c_void_p,
+    ctypes.POINTER(ctypes.c_size_t),
+)
+
+
+def query(device: cl.Device, name: int, size: int) -> bytes | None:
+    """The reply to ``clGetDeviceInfo``, or None if the driver does not know the question."""
+    if "cl_khr_icd" not in device.platform.extensions:
+        return None
+    # An ICD's object starts with its table of functions. Going through that needs no loader,
+    # of which pyopencl's wheels hold a private copy.
+    table = ctypes.POINTER(ctypes.c_void_p).from_address(device.int_ptr)
+    reply, length = ctypes.create_string_buffer(size), ctypes.c_size_t()
+    status = _GetInfo(table[_GET_DEVICE_INFO])(device.int_ptr, name, size, reply, length)
+    return reply.raw[: length.value] if status == 0 else None
+
+
+def _numbers(device: cl.Device, name: int, layout: str) -> tuple[int, ...] | None:
+    size = struct.calcsize(layout)
+    reply = query(device, name, size)
+    return struct.unpack(layout, reply) if reply and len(reply) == size else None
+
+
+def _luid(device: cl.Device) -> int | None:
+    if _numbers(device, _LUID_VALID, "=I") in (None, (0,)):
+        return None
+    return (_numbers(device, _LUID, "<Q") or (0,))[0] or None
+
+
+def _pci(device: cl.Device, vendor: int) -> PciAddress | None:
+    address = None
+    if found := _numbers(device, _PCI_BUS_INFO, "=4I"):
+        address = PciAddress(*found)
+    elif vendor == NVIDIA:
+        bus, slot, domain = (_numbers(device, n, "=I") for n in (_BUS_NV, _SLOT_NV, _DOMAIN_NV))
+        if bus and slot:
+            address = PciAddress(domain[0] if domain else None, bus[0], *divmod(slot[0], 8))
+    elif vendor == AMD and (found := _numbers(device, _TOPOLOGY_AMD, "=I17x3B")):
+        address = PciAddress(None, *found[1:]) if found[0] == _PCIE_AMD else None
+    # 00:00.0 is the host bridge: it is what a driver says when it does not know.
+    return address if address and any(address) else None
+
+
+def kind_of(device: cl.Device) -> Kind:
+    if device.platform.name == "Oclgrind" or is_software(device.vendor_id):
+        return "software"
+    return "cpu" if drivers.is_cpu(device) else "gpu" if drivers.is_gpu(device) else "accelerator"
+
+
+def sightings(platforms: Iterable[cl.Platform]) -> list[Sighting]:
+    return [
+        sighting(device, within, number)
+        for within, platform in enumerate(platforms)
+        for number, device in enumerate(drivers.devices_of(platform))
+    ]
+
+
+def sighting(device: cl.Device, within: int | None = None, number: int | None = None) -> Sighting:
+    vendor, kind = vendor_of(device.vendor_id, device.vendor), kind_of(device)
+    # AMD's driver names the chip, such as gfx1030, where everything else names the card.
+    board = query(device, _BOARD_NAME_AMD, 256) if vendor == AMD and kind == "gpu" else None
+    uuid = query(device, _UUID, 16)
+    return Sighting(
+        "opencl",
+        (board or b"").split(b"\0")[0].decode(errors="replace").strip() or device.name.strip(),
+        vendor,
+        kind,
+        number,
+        within,
+        luid=_luid(device),
+        uuid=uuid.hex() if uuid and any(uuid) else None,
+        pci=_pci(device, vendor),
+        memory=device.global_mem_size,
+        integrated=drivers.shares_host_memory(device) if kind == "gpu" else None,
+        handle=device,
+    )

@@ -1,0 +1,46 @@
+"""What the operating system knows without any driver: the CPU, and on Linux the cards."""
+
+from __future__ import annotations
+
+import contextlib
+import os
+import platform
+import re
+import sys
+from pathlib import Path
+
+from clbridge.hardware.sightings import AMD, INTEL, NVIDIA, PciAddress, Sighting, vendor_of
+
+_DISPLAY_CLASS = 3
+
+
+def sightings() -> list[Sighting]:
+    return [_processor(), *cards(Path("/sys/bus/pci/devices"))]
+
+
+def cards(folder: Path) -> list[Sighting]:
+    found = []
+    for entry in sorted(folder.glob("*")):
+        with contextlib.suppress(OSError, ValueError):
+            kind, vendor = (int((entry / n).read_text("ascii"), 16) for n in ("class", "vendor"))
+            # Other makers' display controllers are a server's console, or a virtual machine's.
+            if kind >> 16 == _DISPLAY_CLASS and vendor in (AMD, INTEL, NVIDIA):
+                found.append(Sighting("system", "", vendor, pci=PciAddress.parse(entry.name)))
+    return found
+
+
+def _processor() -> Sighting:
+    name, memory = "", None
+    with contextlib.suppress(OSError, ValueError):
+        if sys.platform == "win32":
+            import winreg
+
+            path = r"HARDWARE\DESCRIPTION\System\CentralProcessor\0"
+            with winreg.OpenKey(winreg.HKEY_LOCAL_MACHINE, path) as key:
+                name = winreg.QueryValueEx(key, "ProcessorNameString")[0]
+        else:
+            memory = os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")
+            facts = Path("/proc/cpuinfo").read_text("utf-8")
+            name = "".join(re.findall(r"model name\s*: (.*)", facts)[:1])
+    name = name.strip() or f"{platform.machine()} CPU"
+    return Sighting("system", name, vendor_of(0, name), "cpu", memory=memory)

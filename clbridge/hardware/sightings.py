@@ -1,0 +1,94 @@
+"""What one driver or API says of one device, as a plain record."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass, field
+from typing import Any, Literal, NamedTuple, TypeAlias
+
+Kind: TypeAlias = Literal["gpu", "npu", "accelerator", "cpu", "software"]
+Source: TypeAlias = Literal["opencl", "directml", "cuda", "hip", "onnxruntime", "system"]
+
+AMD, APPLE, ARM, INTEL, MICROSOFT = 0x1002, 0x106B, 0x13B5, 0x8086, 0x1414
+NVIDIA, QUALCOMM = 0x10DE, 0x5143
+_MESA, _SWIFTSHADER, _BASIC_RENDER_DRIVER = 0x10005, 0x1AE0, 0x8C
+
+VENDORS = {
+    AMD: "AMD",
+    APPLE: "Apple",
+    ARM: "Arm",
+    INTEL: "Intel",
+    MICROSOFT: "Microsoft",
+    NVIDIA: "NVIDIA",
+    QUALCOMM: "Qualcomm",
+    _MESA: "Mesa",
+    _SWIFTSHADER: "Google",
+}
+# AMD's CPUs and NPUs have an id of their own, and Windows knows Qualcomm by the letters "QCOM".
+_ALIASES = {0x1022: AMD, 0x4D4F4351: QUALCOMM}
+
+
+class PciAddress(NamedTuple):
+    domain: int | None  # Windows and AMD's OpenCL leave it out.
+    bus: int
+    device: int
+    function: int
+
+    @classmethod
+    def parse(cls, text: str) -> PciAddress | None:
+        """From ``0000:01:00.0``."""
+        try:
+            return cls(*(int(part, 16) for part in text.replace(".", ":").split(":")))
+        except (TypeError, ValueError):
+            return None
+
+    def agrees(self, other: PciAddress) -> bool:
+        domains = {self.domain, other.domain} - {None}
+        return self[1:] == other[1:] and len(domains) < 2
+
+    def __str__(self) -> str:
+        domain = "" if self.domain is None else f"{self.domain:04x}:"
+        return f"{domain}{self.bus:02x}:{self.device:02x}.{self.function:x}"
+
+
+@dataclass(frozen=True)
+class Sighting:
+    """Whatever its source does not tell is None, or an empty name."""
+
+    source: Source
+    name: str
+    vendor: int
+    kind: Kind = "gpu"
+    #: The source's own number for it: a ``device_id``, or its index in an OpenCL platform.
+    number: int | None = None
+    #: Tells apart the lists of one source: an OpenCL platform's index, or a provider's name.
+    within: int | str | None = None
+    luid: int | None = None
+    uuid: str | None = None
+    pci: PciAddress | None = None
+    memory: int | None = None
+    integrated: bool | None = None
+    #: Its place in Windows' order of performance.
+    rank: int | None = None
+    #: The ``cl.Device`` or ``OrtEpDevice``.
+    handle: Any = field(default=None, compare=False, repr=False)
+
+    @property
+    def roster(self) -> tuple[Source, int | str | None]:
+        """The list that it comes from, which has no device twice."""
+        return self.source, self.within
+
+
+def vendor_of(number: int, name: str = "") -> int:
+    """A PCI vendor id. Apple's and Qualcomm's OpenCL drivers give other numbers."""
+    number = _ALIASES.get(number, number)
+    if number in VENDORS:
+        return number
+    words = name.lower().replace("(", " ").split()
+    return next((known for known, word in VENDORS.items() if word.lower() in words), number)
+
+
+def is_software(vendor: int, device: int | None = None) -> bool:
+    """Whether these PCI ids are those of a GPU that the CPU imitates."""
+    if vendor == MICROSOFT:
+        return device in (None, _BASIC_RENDER_DRIVER)
+    return vendor in (_MESA, _SWIFTSHADER)

@@ -1,0 +1,85 @@
+import re
+
+import numpy as np
+import pytest
+
+import clbridge as cb
+from clbridge.cli import checks, doctor
+from clbridge.hardware.listing import described
+from clbridge.hardware.matching import match
+from tests.support import hardware
+
+# Stands in for a driver that crashes on one route, and hangs on another.
+SABOTAGE = """
+import os, sys, time
+if any('"mapped"' in argument for argument in sys.orig_argv):
+    print("the driver's last words", file=sys.stderr, flush=True)
+    os._exit(70)
+if any('"svm"' in argument for argument in sys.orig_argv):
+    time.sleep(600)
+"""
+
+
+@pytest.fixture
+def first_driver_only(monkeypatch):
+    monkeypatch.setattr(doctor, "_plan", lambda found, real=doctor._plan: [next(real(found))])
+
+
+def test_a_healthy_provider(command, first_driver_only):
+    status, printed, _ = command("doctor", "--provider", "cpu")
+    assert status == 0, printed
+    assert re.findall(r"(?:ok|skipped) +cpu, (\w+)", printed) == ["mapped", "staged", "svm"]
+    assert f"clbridge {cb.__version__}" in printed
+
+
+def test_a_crash_and_a_hang_are_findings(tmp_path, monkeypatch):
+    (tmp_path / "sitecustomize.py").write_text(SABOTAGE)
+    monkeypatch.syspath_prepend(tmp_path)
+    assert doctor._in_a_child({"route": "mapped"}, 60) == {
+        "status": "FAILED",
+        "detail": "The process died, with status 70.\nthe driver's last words",
+    }
+    assert "No answer in 1 s" in doctor._in_a_child({"route": "svm"}, 1)["detail"]
+
+
+def test_a_provider_that_is_not_installed(command):
+    status, printed, _ = command("doctor", "--provider", "acl")
+    assert (status, "FAILED  The acl provider is not installed" in printed) == (1, True)
+
+
+def test_every_device_provider_and_route_is_planned():
+    sightings = [s for s in hardware.LAPTOP if (s.source, s.name) != ("opencl", hardware.IRIS)]
+    installed = hardware.table("cuda", "directml", "acl", "qnn")
+    devices = [
+        vars(d) | {"opencl": [vars(driver) for driver in d.opencl]}
+        for d in described(match(sightings), installed)
+    ]
+    ((_, requests),) = doctor._plan({"devices": devices, "providers": [p.name for p in installed]})
+    runs = ["cpu", "cuda", "directml", "directml on device 1", "acl on device 2", "qnn"]
+    assert [doctor._label(request) for request in requests] == [
+        "kernels",
+        "auto",
+        *(f"{run}, {route}" for run in runs for route in ("mapped", "staged", "svm")),
+    ]
+
+
+def test_the_kernels_check(queue, monkeypatch):
+    assert "agree with NumPy" in checks._kernels(queue)
+    monkeypatch.setattr(cb, "class_map", lambda x, real=cb.class_map: real(x[:, ::-1]))
+    with pytest.raises(cb.BridgeError, match=r"^class_map gave \d+ wrong values of 768"):
+        checks._kernels(queue)
+
+
+@pytest.mark.parametrize(
+    ("fault", "finding"), [("zeros", "Relu gave only zeros"), ("stale", r"Relu gave \d+ wrong")]
+)
+def test_a_provider_that_is_silently_wrong(queue, monkeypatch, fault, finding):
+    def run(self, inputs, real=cb.Session.run):
+        results = vars(self).setdefault("first", real(self, inputs))
+        if fault == "zeros":
+            results["y"].set(np.zeros(results["y"].shape, "f"))
+        return results
+
+    monkeypatch.setattr(cb.Session, "run", run)
+    with pytest.raises(cb.BridgeError, match=finding):
+        checks._model(queue, {"provider": "cpu", "route": "staged"})

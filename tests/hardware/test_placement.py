@@ -1,0 +1,151 @@
+import pytest
+
+import clbridge as cb
+from clbridge.hardware import placement, providers, selection
+from clbridge.hardware.matching import match
+from clbridge.hardware.sightings import APPLE, Sighting
+from tests.support.hardware import (
+    ANONYMOUS_TWINS,
+    IRIS,
+    LAPTOP,
+    PROCESSOR,
+    RADEON,
+    RTX,
+    TWINS,
+    opencl,
+    seen,
+    table,
+    unit_of,
+    warp,
+)
+
+ARC = "Intel(R) Arc(TM) A770 Graphics"
+TWO_INTELS = [opencl(IRIS, luid=1), opencl(ARC, 1, luid=0x1A2B)]
+OPENVINO = {"device_type": "GPU", "precision": "ACCURACY"}
+
+
+def auto(sightings, platform, *installed):
+    units = match(sightings)
+    return placement.automatic(unit_of(units, platform), units, table(*installed))
+
+
+def named(name, sightings, platform=None):
+    units = match(sightings)
+    own = (
+        next(u for u in units if u.kind == "cpu") if platform is None else unit_of(units, platform)
+    )
+    return placement.named(providers.resolve(name)[0], own, units)
+
+
+@pytest.mark.parametrize(
+    ("sightings", "platform", "installed", "best", "options"),
+    [
+        (LAPTOP, 0, "directml", "directml", {"device_id": "1"}),
+        (LAPTOP, 1, "directml webgpu", "directml", {"device_id": "0"}),
+        (LAPTOP, 0, "tensorrt cuda webgpu", "cuda", {"device_id": "0"}),
+        (LAPTOP, 1, "cuda webgpu", "webgpu", {"powerPreference": "low-power"}),
+        (LAPTOP, 0, "openvino webgpu", "webgpu", {"powerPreference": "high-performance"}),
+        (LAPTOP, 1, "openvino", "openvino", OPENVINO),
+        (TWO_INTELS, 1, "openvino", "openvino", OPENVINO | {"device_luid": "2b1a000000000000"}),
+        (
+            [opencl(RADEON, bus=3), seen("hip", RADEON, 0, 9), seen("hip", RADEON, 1, 3)],
+            *(0, "migraphx", "migraphx", {"device_id": "1"}),
+        ),
+        (
+            [Sighting("opencl", "Apple M2", APPLE, number=0, within=0)],
+            *(0, "coreml", "coreml", {"MLComputeUnits": "CPUAndGPU", "ModelFormat": "MLProgram"}),
+        ),
+    ],
+)
+def test_auto_takes_the_best_provider_on_the_same_device(
+    sightings, platform, installed, best, options
+):
+    first, *_, last = auto(sightings, platform, *installed.split())
+    assert (first.provider.name, first.aim, first.astray) == (best, options, False)
+    assert first.unit.name in first.reason
+    assert (last.provider.name, last.astray) == ("cpu", True)
+
+
+@pytest.mark.parametrize(
+    ("sightings", "platform", "installed", "why"),
+    [
+        (LAPTOP, 0, "", r"cuda (onnxruntime-gpu), directml (onnxruntime-directml)"),
+        (LAPTOP, 1, "cuda", "openvino (onnxruntime-openvino)"),
+        (ANONYMOUS_TWINS, 0, "directml", "not unique"),
+        (TWINS, 0, "webgpu", "do not tell this device from"),
+        (TWINS, 0, "cuda", "cuda does not list it"),
+        ([opencl(RTX), warp(0)], 0, "directml", "directml does not list it"),
+    ],
+)
+def test_auto_never_takes_another_device_and_says_why(sightings, platform, installed, why):
+    (only,) = auto(sightings, platform, installed)
+    assert (only.provider.name, only.astray) == ("cpu", True)
+    assert why in only.reason
+
+
+def test_auto_on_a_cpu():
+    units = match(LAPTOP)
+    chosen = placement.automatic(units[2], units, table("directml", "openvino", "webgpu", "acl"))
+    assert [(p.provider.name, p.astray) for p in chosen] == [("acl", False), ("cpu", False)]
+
+
+def test_a_named_provider():
+    assert named("tensorrt", LAPTOP, 0).aim == {"device_id": "0"}
+    assert named("openvino", LAPTOP).aim == {"device_type": "CPU"}
+    from_cpu, from_iris = named("directml", LAPTOP), named("cuda", LAPTOP, 1)
+    assert (from_cpu.aim, from_cpu.astray) == ({"device_id": "1"}, False)
+    assert (from_iris.aim, from_iris.astray) == ({"device_id": "0"}, True)
+    assert "no GPU but NVIDIA's" in from_iris.reason
+    assert named("directml", [warp(0), PROCESSOR]).aim == {}
+    assert named("VitisAIExecutionProvider", LAPTOP, 0).aim == {}
+    with pytest.raises(cb.BridgeError, match=r"not unique.*\('directml', \{'device_id'"):
+        named("directml", ANONYMOUS_TWINS, 0)
+
+
+@pytest.mark.parametrize(
+    ("wanted", "name"),
+    [("high-performance", RTX), ("Minimum_Power", IRIS), (1, IRIS), ("rtx", RTX), ("4070", RTX)],
+)
+def test_selecting(wanted, name):
+    assert selection.select(wanted, match(LAPTOP)).name == name
+
+
+@pytest.mark.parametrize(
+    ("wanted", "sightings", "error", "message"),
+    [
+        ("rtx", TWINS, ValueError, r"matches 2 devices.*0 \(NVIDIA.*1 \(NVIDIA"),
+        (9, TWINS, ValueError, "matches no devices"),
+        ("", TWINS, ValueError, "matches no devices"),
+        ("high-performance", [warp(0), PROCESSOR], cb.BridgeError, "asks for a GPU"),
+        (0, TWINS[2:], cb.BridgeError, "has no OpenCL driver"),
+    ],
+)
+def test_selecting_what_is_not_there(wanted, sightings, error, message):
+    with pytest.raises(error, match=message):
+        selection.select(wanted, match(sightings))
+
+
+def test_the_default_is_the_best_gpu_with_a_driver_of_its_own(monkeypatch):
+    def default(*sightings):
+        def survey(also):
+            assert "embedded" not in also
+            return match(sightings)
+
+        monkeypatch.setattr(selection, "survey", survey)
+        return selection._choose(None, "").place
+
+    layered = opencl(RADEON, 2, driver="OpenCLOn12")
+    assert default(layered, opencl(IRIS, 0), opencl(RTX, 1)) == (1, 0)
+    assert default(layered, opencl(IRIS, 0)) == (0, 0)
+    assert default(layered) == (2, 0)
+
+
+def test_selecting_on_this_machine(context):
+    (mine,) = (d for d in cb.devices() if context.devices[0] in [o.device for o in d.opencl])
+    assert cb.default_queue(mine.index).device == mine.opencl[0].device
+    if mine.kind == "cpu":
+        assert (
+            cb.default_queue("cpu") is cb.default_queue(mine.name) is cb.default_queue(mine.index)
+        )
+    with pytest.raises(TypeError, match="device must be an integer"):
+        cb.default_queue(1.5)
