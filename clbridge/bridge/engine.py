@@ -6,6 +6,7 @@ that an engine which stays on the OpenCL device can take its place.
 
 from __future__ import annotations
 
+import time
 from collections.abc import Callable
 from typing import Any, TypeAlias
 
@@ -16,6 +17,7 @@ from clbridge.bridge.plan import Call, Plan, Produced, Setting
 from clbridge.bridge.routes import Transfer
 from clbridge.bridge.staging import Staging
 from clbridge.bridge.state import State
+from clbridge.opencl import tracing
 from clbridge.opencl.tensor import Tensor
 
 #: Stands for everything about a call but the contents of its memory.
@@ -51,7 +53,10 @@ class Flight:
             raise
 
     def infer(self, state: State | None) -> None:
+        start = time.perf_counter()
         self._produced = self._plan.infer(state)
+        if tracing.tracer:
+            tracing.tracer.inference(start, time.perf_counter())
 
     def interrupt(self) -> None:
         """Make ``infer`` fail at its next node, from another thread."""

@@ -15,7 +15,7 @@ import pyopencl as cl
 from clbridge.bridge import routes
 from clbridge.bridge.binding import value_at
 from clbridge.bridge.staging import Staging
-from clbridge.opencl import memory
+from clbridge.opencl import memory, tracing
 from clbridge.opencl.layout import Layout, address_of
 from clbridge.opencl.queues import info_of
 from clbridge.opencl.strided import StridedCopy
@@ -150,9 +150,13 @@ class DeviceLeg(Leg):
             wait,
         )
         self.point_at(_addressof(_first_byte(view)))
+        if tracing.tracer:
+            tracing.tracer.command("map", self.layout.nbytes, event)
         return event
 
     def unmap(self, wait: memory.Wait) -> cl.Event:
         event: cl.Event = self.mapping.release(self._queue, wait)
         self.mapping = None
+        if tracing.tracer:
+            tracing.tracer.command("unmap", self.layout.nbytes, event)
         return event

@@ -2,21 +2,22 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping
+from collections.abc import Generator, Iterable, Mapping
 from typing import Any, TypeAlias
 
 import pyopencl as cl
 from numpy.typing import NDArray
+from pyopencl.array import Array
 
-from clbridge.bridge import loading
-from clbridge.bridge.engine import HostEngine
+from clbridge.bridge import loading, streaming
+from clbridge.bridge.engine import Flight, HostEngine
 from clbridge.bridge.operands import Operands
 from clbridge.bridge.plan import Setting
 from clbridge.bridge.routes import RouteChoice, Transfer
 from clbridge.bridge.shapes import OutputShapes
 from clbridge.bridge.signature import TensorInfo
 from clbridge.bridge.state import State
-from clbridge.errors import BridgeError, choice
+from clbridge.errors import BridgeError, choice, integer
 from clbridge.hardware.providers import ProviderChoice
 from clbridge.opencl import queues
 from clbridge.opencl.tensor import Tensor
@@ -148,6 +149,45 @@ class Session:
             return self._engine.run(key, operands, wait, state)
         except cl.Error as error:
             raise queues.driver_error("running the model", error) from error
+
+    def stream(
+        self,
+        frames: Iterable[Inputs],
+        *,
+        depth: int = 2,
+        copy: bool = True,
+        state: State | None = None,
+    ) -> Generator[dict[str, Tensor], None, None]:
+        """Run the model on each item of ``frames``, and yield the outputs in order.
+
+        The model has a thread of its own, so the source's kernels, the transfers and the loop's
+        body overlap it. At most ``depth`` frames are taken and not yet yielded. Each is copied to
+        the host before the next is asked for, so the source may reuse its memory; ``copy=False``
+        promises that it leaves a frame alone until its result, and lets it be mapped in place.
+
+        An error is raised at its own frame, after the earlier results. Closing or dropping the
+        stream stops the thread and unmaps everything. The caller owns the results.
+
+        >>> for outputs in session.stream(preprocess(buffer, fmt) for buffer in camera): ...
+        """
+        depth = integer("depth", depth, 1)
+        if isinstance(frames, Mapping | Array) or not isinstance(frames, Iterable):
+            raise TypeError(
+                f"frames must be an iterable with the inputs of each run, got "
+                f"{type(frames).__name__}. For one frame, use run()."
+            )
+        if state is not None:
+            self._operands.links_of(state)
+
+        def start(inputs: Inputs) -> Flight:
+            try:
+                queues.release_finished()
+                call = self._operands.gather_with(inputs, None, None, state, bool(copy))
+                return self._engine.start(*call)
+            except cl.Error as error:
+                raise queues.driver_error("streaming", error) from error
+
+        return streaming.stream(start, iter(frames), depth, state)
 
     def __repr__(self) -> str:
         signature = self._model.signature

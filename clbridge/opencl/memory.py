@@ -12,6 +12,7 @@ import pyopencl as cl
 from numpy.typing import NDArray
 
 from clbridge.errors import BridgeError
+from clbridge.opencl import tracing
 from clbridge.opencl.layout import HOST_ALLOCATED, Memory, bytes_at, describe_new
 from clbridge.opencl.queues import QueueInfo, info_of
 
@@ -86,14 +87,24 @@ def read(queue: cl.CommandQueue, host: Bytes, memory: Any, offset: int, wait: Wa
     """Enqueue a transfer to the host. Dropping its event waits for it."""
     if isinstance(memory, cl.SVMPointer):
         memory, offset = _svm_range(memory, offset, host.size), 0
-    return cl.enqueue_copy(queue, host, memory, src_offset=offset, wait_for=wait, is_blocking=False)
+    event = cl.enqueue_copy(
+        queue, host, memory, src_offset=offset, wait_for=wait, is_blocking=False
+    )
+    if tracing.tracer:
+        tracing.tracer.command("read", host.size, event)
+    return event
 
 
 def write(queue: cl.CommandQueue, memory: Any, offset: int, host: Bytes, wait: Wait) -> cl.Event:
     """Enqueue a transfer from the host. Dropping its event waits for it."""
     if isinstance(memory, cl.SVMPointer):
         memory, offset = _svm_range(memory, offset, host.size), 0
-    return cl.enqueue_copy(queue, memory, host, dst_offset=offset, wait_for=wait, is_blocking=False)
+    event = cl.enqueue_copy(
+        queue, memory, host, dst_offset=offset, wait_for=wait, is_blocking=False
+    )
+    if tracing.tracer:
+        tracing.tracer.command("write", host.size, event)
+    return event
 
 
 def pinned(info: QueueInfo, nbytes: int) -> Bytes:

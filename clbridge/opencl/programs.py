@@ -14,6 +14,7 @@ from typing import Any
 import pyopencl as cl
 
 from clbridge.errors import BridgeError
+from clbridge.opencl import tracing
 from clbridge.opencl.queues import QueueInfo
 
 MAX_PROGRAMS = 128
@@ -50,7 +51,10 @@ class Kernel:
     ) -> cl.Event:
         # Arguments are state of the kernel object, from being set until the launch.
         with self._lock:
-            return self._kernel(queue, grid, group, *arguments, wait_for=wait_for)
+            event = self._kernel(queue, grid, group, *arguments, wait_for=wait_for)
+        if tracing.tracer:
+            tracing.tracer.command(self._kernel.function_name, None, event)
+        return event
 
 
 class Program:

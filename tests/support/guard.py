@@ -14,6 +14,7 @@ import pyopencl as cl
 
 POISON = 0xA5
 _WRITES = cl.map_flags.WRITE | cl.map_flags.WRITE_INVALIDATE_REGION
+_FOR_HOST = cl.mem_flags.ALLOC_HOST_PTR
 
 
 def _root(memory):
@@ -27,6 +28,7 @@ class _Mapping:
         self.root, self.writes = _root(buffer), bool(flags & _WRITES)
         self._guard, self._real, self._event, self._shadow = guard, real, event, shadow
         self._reading = reading
+        self.pinned = flags == cl.map_flags.READ | cl.map_flags.WRITE and buffer.flags & _FOR_HOST
         self.__array_interface__ = shadow.__array_interface__
 
     def release(self, queue=None, wait_for=None):
@@ -45,6 +47,10 @@ class Guard:
         self.open = weakref.WeakSet()
         #: How often each kind of call was made.
         self.calls = collections.Counter()
+
+    def still_mapped(self):
+        """The open mappings, but for pinned memory, which stays mapped by design."""
+        return [mapping for mapping in self.open if not mapping.pinned]
 
     def _check(self, what, operands, *, only_writes):
         self.calls[what] += 1

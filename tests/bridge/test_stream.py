@@ -1,0 +1,188 @@
+import _thread
+import itertools
+import threading
+
+import numpy as np
+import pyopencl as cl
+import pytest
+from numpy.testing import assert_allclose
+
+import clbridge as cb
+from clbridge.bridge.binding import Binding
+from tests.support import machine
+from tests.support.memory import F, buffer_of, tensor_of
+from tests.support.models import NONZERO, model, unary
+
+NEG = unary("Neg", "float[4]")
+GATHER = model("(float[4] x, int64[1] i) => (float[1] y) { y = Gather(x, i) }")
+SUM = model("(float[4] x, float[4] h) => (float[4] y, float[4] n) { n = Add(x, h) y = Neg(n) }")
+PATIENCE = 60  # Only a failing test waits this long.
+
+
+def frame(queue, value):
+    return tensor_of(queue, np.full(4, value, "f"))
+
+
+def firsts(stream):
+    return [outputs["y"].get()[0] for outputs in stream]
+
+
+@pytest.fixture(autouse=True)
+def no_thread_is_left():
+    yield
+    assert not [t for t in threading.enumerate() if t.name.startswith("clbridge")]
+
+
+@pytest.mark.parametrize("depth", [1, 2, 5])
+@pytest.mark.parametrize("copy", [True, False])
+def test_results_come_in_order_with_few_in_flight(either_queue, route, depth, copy):
+    session, taken, results = cb.Session(either_queue, NEG, route=route), [], []
+    source = (taken.append(i) or frame(either_queue, i) for i in range(12))
+    for outputs in session.stream(source, depth=depth, copy=copy):
+        assert len(taken) == min(len(results) + depth, 12)
+        results.append(outputs["y"])
+    assert [y.get().tolist() for y in results] == [[-i] * 4 for i in range(12)]
+    assert session.transfers[0].copied_bytes == 16 * (
+        copy or session.transfers[1].route == "staged"
+    )
+    assert list(session.stream([])) == []
+
+
+@pytest.mark.parametrize("writer", ["same queue", "another queue", "hidden", "svm", "numpy"])
+def test_a_source_that_reuses_one_buffer(either_queue, route, writer, monkeypatch):
+    queue, host, taken = either_queue, np.zeros(4, "f"), threading.Event()
+    other = queue if writer == "same queue" else cl.CommandQueue(queue.context)
+    memory = buffer_of(queue, host, F.READ_WRITE | F.HOST_NO_ACCESS * (writer == "hidden"))
+    if writer == "svm":
+        machine.need_svm(queue)
+        memory = cl.SVMAllocation(queue.context, 16, 0, cl.svm_mem_flags.READ_WRITE)
+
+    def decoder():
+        for value in range(4):
+            host[...] = value
+            if writer == "svm":
+                cl.enqueue_copy(other, memory, host)
+            else:
+                cl.enqueue_fill_buffer(other, memory, host[:1], 0, 16).wait()
+            yield host if writer == "numpy" else memory
+        taken.set()
+
+    def run(*arguments, real=Binding.run):  # The model starts only once all are overwritten.
+        assert taken.wait(PATIENCE)
+        return real(*arguments)
+
+    monkeypatch.setattr(Binding, "run", run)
+    graph = model("(float[4] x) => (float[4] y, float[4] x) { y = Neg(x) }")
+    results = list(cb.Session(queue, graph, route=route).stream(decoder(), depth=5))
+    assert [(r["x"].get()[0], r["y"].get()[0]) for r in results] == [(i, -i) for i in range(4)]
+
+
+def test_inference_overlaps_its_neighbours_kernels_and_transfers(queue, route, monkeypatch):
+    """Frame 1's inference is held open until frame 0 has been post-processed and read, and frame
+    2 pre-processed and sent. Neither may start before that inference has."""
+    running, sent, calls = threading.Event(), threading.Event(), itertools.count()
+    session = cb.Session(queue, unary("Neg", "float[1, 1, 1, 4]"), route=route)
+    preprocess = cb.Preprocessor(queue, cb.PreprocessSpec(4, 1, channels="gray", scale=1))
+    log = []
+
+    def run(*arguments, real=Binding.run):
+        if next(calls) == 1:
+            running.set()
+            assert sent.wait(PATIENCE)
+            log.append("inferred 1")
+        return real(*arguments)
+
+    def start(*arguments, real=session._engine.start):
+        flight = real(*arguments)
+        if "read 0" in log and not sent.is_set():
+            log.append("sent 2")
+            sent.set()
+        return flight
+
+    monkeypatch.setattr(Binding, "run", run)
+    monkeypatch.setattr(session._engine, "start", start)
+    pictures = (buffer_of(queue, np.roll(np.uint8([0, 9, 9, 9]), i)) for i in range(3))
+    source = (preprocess(picture, cb.FrameFormat("gray", 4, 1)) for picture in pictures)
+    for outputs in session.stream(source):
+        assert running.wait(PATIENCE)
+        log.append(f"read {cb.topk(outputs['y'], 1)[1].get().item()}")
+    assert log == ["read 0", "sent 2", "inferred 1", "read 1", "read 2"]
+
+
+@pytest.mark.parametrize("depth", [1, 3])
+@pytest.mark.parametrize(
+    ("bad", "error"), [([9], cb.BridgeError), ([0, 0], ValueError), (None, ZeroDivisionError)]
+)
+def test_an_error_comes_at_its_own_frame(queue, route, guard, depth, bad, error):
+    session, x = cb.Session(queue, GATHER, route=route), np.float32([5, 6, 7, 8])
+    source = (
+        {"x": tensor_of(queue, x), "i": np.int64(i) if i else 1 / 0} for i in ([0], [1], bad, [3])
+    )
+    stream = session.stream(source, depth=depth, copy=False)
+    assert firsts(itertools.islice(stream, 2)) == [5, 6]
+    with pytest.raises(error):
+        next(stream)
+    assert guard.still_mapped() == []
+    assert session.run({"x": x, "i": np.int64([3])})["y"].get() == 8
+
+
+@pytest.mark.unguarded
+@pytest.mark.parametrize("how", ["break", "exception", "ctrl-c", "collected on the worker"])
+def test_a_clean_stop(either_queue, route, how, monkeypatch):
+    session, calls, held = cb.Session(either_queue, NEG, route=route), itertools.count(), []
+    inputs, dropped = [frame(either_queue, i) for i in range(50)], threading.Event()
+
+    def run(binding, *arguments, real=Binding.run):
+        if next(calls) == 1 and how == "ctrl-c":
+            _thread.interrupt_main()
+            while not binding.options.terminate:
+                dropped.wait(0.001)
+        elif held and how.startswith("collected") and threading.current_thread() in held[1:]:
+            assert dropped.wait(PATIENCE)
+            del held[0]
+        held.append(threading.current_thread())
+        return real(binding, *arguments)
+
+    monkeypatch.setattr(Binding, "run", run)
+    if how == "break":
+        for _ in session.stream(inputs, depth=4, copy=False):
+            break
+    elif how.startswith("collected"):
+        held.append(session.stream(inputs, copy=False))
+        next(held[0])
+        worker = held[1]
+        dropped.set()
+        worker.join(PATIENCE)
+    else:
+        with pytest.raises(KeyboardInterrupt if how == "ctrl-c" else LookupError):
+            for _ in session.stream(inputs, depth=4, copy=False):
+                if how == "exception":
+                    raise LookupError
+    monkeypatch.undo()
+    assert next(calls) <= 4
+    assert {x.base_data.map_count for x in inputs} == {0}
+    assert firsts(session.stream(inputs[:5], depth=4)) == [0, -1, -2, -3, -4]
+
+
+def test_shapes_that_depend_on_the_data(queue, route):
+    values, x = ([1, 0, 0], [0, 1, 0], [0, 0, 1], [1, 1, 0], [0, 0, 0]), np.zeros(3, "f")
+    source = (np.copyto(x, v) or x for v in values)
+    found = [r["y"].get()[0] for r in cb.Session(queue, model(NONZERO), route=route).stream(source)]
+    assert [f.tolist() for f in found] == [np.flatnonzero(v).tolist() for v in values]
+
+
+@pytest.mark.providers
+def test_with_a_state_on_each_provider(queue, provider):
+    session = cb.Session(queue, SUM, provider=provider)
+    x, state = frame(queue, 0), session.state({"h": "n"})
+    source = (x.fill(float(i)) for i in range(8))
+    assert_allclose(firsts(session.stream(source, depth=3, state=state)), -np.cumsum(range(8)))
+
+
+def test_wrong_arguments_are_refused_at_once(queue):
+    session = cb.Session(queue, NEG)
+    for frames in ({"x": 1}, frame(queue, 0), frame(queue, 0).data):
+        with pytest.raises(TypeError, match=r"use run\(\)"):
+            session.stream(frames)
+    with pytest.raises(ValueError, match="depth must be at least 1"):
+        session.stream([], depth=0)
