@@ -150,9 +150,7 @@ class Plan:
             if layout is not None and name in call.inputs:
                 source = next(leg for leg in self._inputs if leg.name == name)
                 self._forwarded.append(Forwarded(self._queue, source, index, layout))
-            elif layout is None or not setting.shapes.bindable(
-                name, self._input_shapes, layout.shape
-            ):
+            elif layout is None or not setting.shapes.bindable(name, layout.shape):
                 self._unbound[name] = index
                 layout = None
             else:
@@ -219,7 +217,8 @@ class Plan:
         try:
             return self._binding.run(inputs, self._outputs, loose), False
         except Exception as error:
-            if not (self._outputs and _ABOUT_SHAPE.search(message(error))):
+            # DirectML says no more than "invalid parameter", in the language of Windows.
+            if not self._outputs or (self._on_host and not _ABOUT_SHAPE.search(message(error))):
                 raise
         # Letting ONNX Runtime allocate shows the true shapes, or the true error.
         unbound = dict.fromkeys(leg.name for leg in self._outputs)

@@ -1,10 +1,11 @@
-"""One-operator models, written out directly so that probing and measuring need no onnx package."""
+"""Tiny models, written out directly so that probing and measuring need no onnx package."""
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 
 _FLOAT, _IR_VERSION, _OPSET = 1, 8, 17
+_Shapes = Mapping[str, Sequence[int | str]]
 
 
 def _varint(value: int) -> bytes:
@@ -20,21 +21,32 @@ def _field(number: int, *parts: int | str | bytes) -> bytes:
 
 
 def operator_model(operator: str, *shapes: Sequence[int]) -> bytes:
-    """``y = operator(x)``, or ``operator(x, w)``, on float32. The last shape is the output's.
-
-    The field numbers are those of onnx.proto.
-    """
-
-    def typed(name: str, shape: Sequence[int]) -> tuple[bytes, bytes]:
-        dims = _field(2, b"", *(_field(1, _field(1, length)) for length in shape))
-        return _field(1, name), _field(2, _field(1, _field(1, _FLOAT), dims))
-
+    """``y = operator(x)``, or ``operator(x, w)``, on float32. The last shape is the output's."""
     inputs = dict(zip("xw", shapes[:-1], strict=False))
+    return _model([(operator, list(inputs), "y")], inputs, {"y": shapes[-1]})
+
+
+def accumulator_model() -> bytes:
+    """``total = x + w`` and ``y = -total``, on vectors of a free length."""
+    nodes = [("Add", ["x", "w"], "total"), ("Neg", ["total"], "y")]
+    return _model(nodes, dict.fromkeys("xw", ("N",)), dict.fromkeys(["total", "y"], ("N",)))
+
+
+def _model(nodes: list[tuple[str, list[str], str]], inputs: _Shapes, outputs: _Shapes) -> bytes:
+    """The field numbers are those of onnx.proto."""
+
+    def typed(name: str, shape: Sequence[int | str]) -> tuple[bytes, bytes]:
+        dims = (_field(1, _field(1 if isinstance(d, int) else 2, d)) for d in shape)
+        return _field(1, name), _field(2, _field(1, _field(1, _FLOAT), _field(2, b"", *dims)))
+
     graph = _field(
         7,
-        _field(1, *(_field(1, name) for name in inputs), _field(2, "y"), _field(4, operator)),
-        _field(2, operator),
+        *(
+            _field(1, *(_field(1, name) for name in names), _field(2, result), _field(4, operator))
+            for operator, names, result in nodes
+        ),
+        _field(2, "probe"),
         *(_field(11, *typed(name, shape)) for name, shape in inputs.items()),
-        _field(12, *typed("y", shapes[-1])),
+        *(_field(12, *typed(name, shape)) for name, shape in outputs.items()),
     )
     return _field(1, _IR_VERSION) + graph + _field(8, _field(2, _OPSET))

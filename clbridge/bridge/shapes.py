@@ -52,18 +52,14 @@ class OutputShapes:
         seen = self._seen.get((name, frozenset(inputs.items())))
         return fixed(self.declared(name, inputs)) if seen is None else seen
 
-    def bindable(self, name: str, inputs: Mapping[str, Shape], shape: Shape) -> bool:
+    def bindable(self, name: str, shape: Shape) -> bool:
         """Whether memory of this shape may be bound: it is right, or the run will say so."""
-        # ONNX Runtime refuses to bind a shape that contradicts the model, even the true one.
-        if not admits(self._outputs[name].shape, shape):
-            return False
+        dims = self._outputs[name].shape
         if self._model.provider.on_host:
-            return True
-        # A download from a device may fill memory of the wrong shape without a word. So the
-        # model must declare the shape, and unless nothing can vary, a run must have borne it out.
-        confirmed = self._seen.get((name, frozenset(inputs.items()))) == shape
-        declared = name not in self._data_dependent and shape == self.declared(name, inputs)
-        return declared and (confirmed or (self._static and shape == self._outputs[name].shape))
+            # ONNX Runtime refuses to bind a shape that contradicts the model, even the true one.
+            return admits(dims, shape)
+        # A download from a device may fill memory of the wrong shape without a word.
+        return self._static and shape == dims and name not in self._misdeclared
 
     def check(self, name: str, inputs: Mapping[str, Shape], shape: Shape) -> None:
         """Raise if the shape of ``out[name]`` cannot be right."""

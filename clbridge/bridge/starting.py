@@ -32,7 +32,7 @@ def attach(placement: Placement, given: Settings, options: Any) -> list[Any] | N
     if offers := _plugin_offers(provider):
         if not options.has_providers():
             # Someone else's plugin takes its device from the offer, and may refuse our options.
-            chosen = _offer_for(placement, offers)
+            chosen = _offer_for(placement, given, offers)
             options.add_provider_for_devices([chosen], settings if provider.plugin else given)
         return None
     if provider.runtime_name not in ort.get_available_providers():
@@ -69,8 +69,10 @@ def _missing(provider: Provider) -> str:
         f"The {provider.name} provider is not installed: {here} has "
         f"{', '.join(ort.get_available_providers())}."
     )
-    cure = runtime.mixed_flavours() or f"Uninstall that flavour, then install {provider.package}."
-    return f"{problem} {cure}"
+    cure = f"Uninstall that flavour, then install {provider.package}."
+    if not provider.kinds:
+        cure = f"Register its plugin with ONNX Runtime first, or install {provider.package}."
+    return f"{problem} {runtime.mixed_flavours() or cure}"
 
 
 def _plugin_offers(provider: Provider) -> list[Any]:
@@ -104,8 +106,15 @@ def _plugin_offers(provider: Provider) -> list[Any]:
         return listed()
 
 
-def _offer_for(placement: Placement, offers: list[Any]) -> Any:
-    unit = placement.unit
+def _offer_for(placement: Placement, given: Settings, offers: list[Any]) -> Any:
+    unit, numbered = placement.unit, {offer.ep_options.get("device_id"): offer for offer in offers}
+    if "device_id" in given and None not in numbered:
+        if given["device_id"] not in numbered:
+            raise BridgeError(
+                f"The {placement.provider.name} provider has no device_id {given['device_id']}. "
+                f"Choose from {', '.join(numbered)}."
+            )
+        return numbered[given["device_id"]]
     if unit is None:
         return offers[0]
     alike = [offer for offer in offers if offer.device.type.name.lower() == unit.kind]

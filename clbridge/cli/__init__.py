@@ -12,9 +12,16 @@ from collections.abc import Sequence
 import pyopencl as cl
 
 import clbridge
-from clbridge.cli import bench, demo, devices, doctor, export
+from clbridge.cli import bench, demo, devices, doctor, export, run
 
-_COMMANDS = {"demo": demo, "bench": bench, "export": export, "devices": devices, "doctor": doctor}
+_COMMANDS = {
+    "demo": demo,
+    "run": run,
+    "bench": bench,
+    "export": export,
+    "devices": devices,
+    "doctor": doctor,
+}
 
 
 def main(arguments: Sequence[str] | None = None) -> int:

@@ -16,7 +16,7 @@ from numpy.typing import NDArray
 import clbridge as cb
 from clbridge.bridge import probes, starting
 from clbridge.cli import devices
-from clbridge.hardware import providers, runtime
+from clbridge.hardware import from_opencl, providers, runtime
 from clbridge.hardware.placement import Placement
 from clbridge.opencl.queues import info_of
 from clbridge.opencl.tensor import empty
@@ -35,6 +35,10 @@ _MODELS: dict[str, list[tuple[int, ...]]] = {
 
 
 class _Skipped(Exception):
+    pass
+
+
+class _Warning(Exception):
     pass
 
 
@@ -73,7 +77,7 @@ def _model(queue: cl.CommandQueue, request: dict[str, Any]) -> str:
         why = starting.failure_to_start(Placement(provider, {}, ""), settings)
         if why:
             # A wheel offers TensorRT whether or not its user has any use for it.
-            raise (cb.BridgeError if provider.auto else _Skipped)(why)
+            raise (cb.BridgeError if provider.auto or request.get("named") else _Skipped)(why)
     random, faults, on_cpu = np.random.default_rng(0), [], []
     for operator, shapes in _MODELS.items():
         model = probes.operator_model(operator, *shapes)
@@ -98,13 +102,30 @@ def _model(queue: cl.CommandQueue, request: dict[str, Any]) -> str:
             on_cpu += [operator] * bool(session.cpu_nodes)
         except cb.BridgeError as error:
             faults.append(f"{operator}: {error}")
+    try:
+        faults += _carrying(
+            cb.Session(queue, probes.accumulator_model(), provider=(name, settings))
+        )
+    except cb.BridgeError as error:
+        faults.append(f"State: {error}")
     if faults or len(on_cpu) == len(_MODELS):
         raise cb.BridgeError("\n".join(faults) or "The provider left every operator to the CPU.")
     if name == "auto":
+        if session.provider == "cpu" and from_opencl.kind_of(queue.device) == "gpu":
+            raise _Warning(session.provider_reason)
         return f"{session.provider}. {session.provider_reason}"
-    return f"{', '.join(_MODELS)} agree with the CPU provider" + (
+    return f"{', '.join(_MODELS)} and a state agree with the CPU provider" + (
         f", to which it left {', '.join(on_cpu)}" if on_cpu else ""
     )
+
+
+def _carrying(session: cb.Session) -> list[str]:
+    """A state, which stays on the provider's device, and an output of a free shape."""
+    x = np.arange(1, 8, dtype=np.float32)
+    state = session.state({"w": "total"}, {"w": 0 * x})
+    got = np.stack([session.run(x, state=state)["y"].get() for _ in range(3)])
+    fault = _difference(got, np.outer([-1, -2, -3], x), 0.05)
+    return [f"A state {fault}, and no error."] if fault else []
 
 
 def _kernels(queue: cl.CommandQueue) -> str:
@@ -154,8 +175,9 @@ def verdict(request: dict[str, Any]) -> dict[str, Any]:
         queue = cb.default_queue()
         detail = _kernels(queue) if request["check"] == "kernels" else _model(queue, request)
         return {"status": "ok", "detail": detail}
-    except _Skipped as reason:
-        return {"status": "skipped", "detail": str(reason)}
+    except (_Skipped, _Warning) as reason:
+        status = "skipped" if isinstance(reason, _Skipped) else "WARNING"
+        return {"status": status, "detail": str(reason)}
     except Exception as error:  # Whatever went wrong belongs in the report.
         named = "" if isinstance(error, cb.BridgeError) else f"{type(error).__name__}: "
         return {"status": "FAILED", "detail": f"{named}{error}"}

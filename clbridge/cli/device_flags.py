@@ -17,10 +17,24 @@ def _setting(text: str) -> tuple[str, str]:
     return key, value
 
 
+def _length(text: str) -> tuple[str, int]:
+    name, _, length = text.rpartition("=")
+    if not (name and length.isdecimal()):
+        raise argparse.ArgumentTypeError(f"{text!r} is not NAME=LENGTH, such as batch=1")
+    return name, int(length)
+
+
+def add_dims(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument(
+        "--dim", type=_length, action="append", default=[], metavar="NAME=N",
+        help="fix one of the model's free dimensions; may be repeated",
+    )  # fmt: skip
+
+
 def add(parser: argparse.ArgumentParser) -> None:
     flag = parser.add_argument_group("device and provider").add_argument
     flag(
-        "--device", type=lambda text: int(text) if text.isdecimal() else text, metavar="D",
+        "--device", metavar="D",
         help="an index or name from `clbridge devices`, cpu, high-performance or minimum-power",
     )  # fmt: skip
     flag("--provider", metavar="NAME", help="such as cpu, directml or cuda (default: auto)")

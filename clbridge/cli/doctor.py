@@ -123,12 +123,12 @@ def main(options: argparse.Namespace) -> int:
             _say(f"\n{heading}")
         previous = None
         for request in requests:
-            verdict = _in_a_child(request, options.timeout)
+            verdict = _in_a_child(request | {"named": bool(only)}, options.timeout)
             statuses.append(verdict["status"])
             detail = verdict["detail"].replace("\n", "\n" + " " * 11)
             shown = "As above." if detail == previous and verdict["status"] != "ok" else detail
             _say(f"   {verdict['status']:<7} {_label(request)}: {shown}")
             previous = detail
-    counts = (statuses.count(status) for status in ("ok", "FAILED", "skipped"))
-    _say("\nChecks: {} ok, {} failed, {} skipped".format(*counts))
+    counts = (statuses.count(status) for status in ("ok", "FAILED", "WARNING", "skipped"))
+    _say("\nChecks: {} ok, {} failed, {} with a warning, {} skipped".format(*counts))
     return int("FAILED" in statuses)

@@ -83,8 +83,8 @@ def spec_from(options: argparse.Namespace, model_input: Any = None) -> cb.Prepro
     return cb.PreprocessSpec(**fields)
 
 
-def add_frame_flags(parser: argparse.ArgumentParser) -> None:
-    add = parser.add_argument_group("the frame").add_argument
+def add_frame_flags(parser: argparse.ArgumentParser, description: str | None = None) -> None:
+    add = parser.add_argument_group("the frame", description).add_argument
     add("--format", metavar="NAME", help="its pixel format, such as nv12, bgra or yuv420p")
     add("--frame-size", type=size, metavar="WxH")
     add("--matrix", choices=("bt601", "bt709", "bt2020"), help="for YUV")

@@ -17,7 +17,8 @@ _FACTORY6 = uuid.UUID("c1b6694f-ff09-44a9-b03c-77900a0a1d17").bytes_le
 _ADAPTER1 = uuid.UUID("29038f61-3839-4626-91fd-086879011a05").bytes_le
 # Places in the interfaces' tables of methods.
 _QUERY_INTERFACE, _RELEASE, _GET_DESC1, _ENUM_ADAPTERS1, _ENUM_BY_PREFERENCE = 0, 2, 10, 12, 29
-_SOFTWARE_FLAG, _HIGH_PERFORMANCE, _ADAPTER_ADDRESS = 2, 2, 6
+_SOFTWARE_FLAG, _HIGH_PERFORMANCE, _ADAPTER_ADDRESS, _ADAPTER_TYPE = 2, 2, 6, 15
+_HYBRID_DISCRETE, _HYBRID_INTEGRATED, _INDIRECT_DISPLAY = 1 << 4, 1 << 5, 1 << 6
 
 
 class _Description(ctypes.Structure):
@@ -64,20 +65,32 @@ def adapters(dxgi: Any, gdi: Any) -> list[Sighting]:
             _call(newer, _RELEASE)
     finally:
         _call(factory, _RELEASE)
-    return [
-        Sighting(
-            "directml",
-            bytes(d.name).decode("utf-16-le", "replace").split("\0")[0].strip(),
-            vendor_of(d.vendor),
-            "software" if d.flags & _SOFTWARE_FLAG or is_software(d.vendor, d.device) else "gpu",
-            number,
-            luid=_luid(d),
-            pci=_pci(gdi, d),
-            memory=d.video_memory or None,
-            rank=ranks.index(_luid(d)) if _luid(d) in ranks else None,
-        )
-        for number, d in found
-    ]
+    return [_sighting(gdi, number, description, ranks) for number, description in found]
+
+
+def _sighting(gdi: Any, number: int, facts: _Description, ranks: list[int]) -> Sighting:
+    luid, software = _luid(facts), facts.flags & _SOFTWARE_FLAG
+    # The address tells twins apart whose OpenCL driver reports no LUID. An adapter that is not on
+    # the bus has all ones there, or all zeros.
+    address = _ask_kernel(gdi, facts, _ADAPTER_ADDRESS, 3)
+    (kind,) = _ask_kernel(gdi, facts, _ADAPTER_TYPE, 1) or (0,)
+    return Sighting(
+        "directml",
+        bytes(facts.name).decode("utf-16-le", "replace").split("\0")[0].strip(),
+        vendor_of(facts.vendor),
+        "software" if software or is_software(facts.vendor, facts.device) else "gpu",
+        number,
+        luid=luid,
+        pci=PciAddress(None, *address) if any(address) and address[0] < 256 else None,
+        memory=facts.video_memory or None,
+        integrated=True
+        if kind & _HYBRID_INTEGRATED
+        else False
+        if kind & _HYBRID_DISCRETE
+        else None,
+        rank=ranks.index(luid) if luid in ranks else None,
+        display_only=bool(kind & _INDIRECT_DISPLAY),
+    )
 
 
 def _call(interface: c_void_p, method: int, *arguments: Any) -> int:
@@ -104,15 +117,15 @@ def _luid(description: _Description) -> int:
     return int.from_bytes(description.luid, "little")
 
 
-def _pci(gdi: Any, description: _Description) -> PciAddress | None:
-    """Ask the graphics kernel. This tells twins apart whose OpenCL driver reports no LUID."""
+def _ask_kernel(gdi: Any, description: _Description, subject: int, words: int) -> list[int]:
+    """The graphics kernel's reply, which is empty if it has none."""
     if not hasattr(gdi, "D3DKMTQueryAdapterInfo"):
-        return None
-    opened, reply = (c_uint32 * 3)(*description.luid), (c_uint32 * 3)()  # The LUID, then a handle.
+        return []
+    opened = (c_uint32 * 3)(*description.luid)  # The LUID, then a handle.
     if gdi.D3DKMTOpenAdapterFromLuid(opened) < 0:
-        return None
-    question = _Question(opened[2], _ADAPTER_ADDRESS, ctypes.addressof(reply), ctypes.sizeof(reply))
+        return []
+    reply = (c_uint32 * words)()
+    question = _Question(opened[2], subject, ctypes.addressof(reply), ctypes.sizeof(reply))
     status = gdi.D3DKMTQueryAdapterInfo(byref(question))
     gdi.D3DKMTCloseAdapter(byref(c_uint32(opened[2])))
-    # An adapter that is not on the bus has all ones, or all zeros.
-    return PciAddress(None, *reply) if status >= 0 and any(reply) and reply[0] < 256 else None
+    return list(reply) if status >= 0 else []

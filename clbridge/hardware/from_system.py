@@ -11,7 +11,7 @@ from pathlib import Path
 
 from clbridge.hardware.sightings import AMD, INTEL, NVIDIA, PciAddress, Sighting, vendor_of
 
-_DISPLAY_CLASS = 3
+_DISPLAY_CLASS, _INTEL_INTEGRATED = 3, PciAddress(0, 0, 2, 0)
 
 
 def sightings() -> list[Sighting]:
@@ -25,7 +25,10 @@ def cards(folder: Path) -> list[Sighting]:
             kind, vendor = (int((entry / n).read_text("ascii"), 16) for n in ("class", "vendor"))
             # Other makers' display controllers are a server's console, or a virtual machine's.
             if kind >> 16 == _DISPLAY_CLASS and vendor in (AMD, INTEL, NVIDIA):
-                found.append(Sighting("system", "", vendor, pci=PciAddress.parse(entry.name)))
+                address = PciAddress.parse(entry.name)
+                # Intel's integrated GPUs have always had one address. AMD's have no such mark.
+                integrated = None if vendor == AMD else address == _INTEL_INTEGRATED
+                found.append(Sighting("system", "", vendor, pci=address, integrated=integrated))
     return found
 
 

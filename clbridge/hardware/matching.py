@@ -101,9 +101,22 @@ def _could_be_one(a: Unit, b: Unit, identifiers: Iterable[str]) -> bool:
     return True
 
 
+def _without_echoes(sightings: list[Sighting]) -> list[Sighting]:
+    """Windows lists a GPU again, under another LUID, for each remote or virtual display."""
+    real = {s.luid for s in sightings if s.source in ("opencl", "cuda") and s.luid}
+    adapters = [s for s in sightings if s.source == "directml"]
+    echoes: set[int | None] = set()
+    addresses: set[object] = set()
+    for adapter in sorted(adapters, key=lambda s: (s.luid not in real, s.display_only)):
+        if adapter.luid not in real and (adapter.display_only or adapter.pci in addresses):
+            echoes.add(adapter.luid)
+        addresses |= {adapter.pci} - {None}
+    return [s for s in sightings if s.luid is None or s.luid not in echoes]
+
+
 def match(sightings: Iterable[Sighting]) -> list[Unit]:
     """Each device once, the fastest first. Within a device, sightings keep their order."""
-    everything = list(sightings)
+    everything = _without_echoes(list(sightings))
     others = [s for s in everything if s.kind != "cpu"]
     unit_of = {id(s): Unit([s]) for s in others}
     rosters: dict[object, list[Sighting]] = {}

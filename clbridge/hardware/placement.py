@@ -121,3 +121,18 @@ def named(provider: Provider, own: Unit, units: Sequence[Unit]) -> Placement:
             return Placement(provider, settings, reason, unit, astray=own.kind == "gpu")
     reason = f"{lack}, so it chooses a device itself."
     return Placement(provider, {}, reason, astray=own.kind == "gpu" and bool(provider.kinds))
+
+
+def chosen(provider: Provider, given: Settings) -> Placement:
+    """The caller's options choose the device. The other defaults for its kind still hold."""
+    defaults: Settings = {}
+    for settings in provider.kinds.values():
+        selection = {key: value for key, value in settings.items() if key in provider.selectors}
+        if len(provider.kinds) == 1 or all(
+            given.get(key, value).startswith(value) for key, value in selection.items()
+        ):
+            # A LUID picks among the devices of one kind, so that kind must be said too.
+            defaults = {k: v for k, v in settings.items() if k not in selection}
+            defaults |= selection if "device_luid" in given else {}
+            break
+    return Placement(provider, defaults, f"{provider.name} was asked for, with its device.")

@@ -68,7 +68,7 @@ PROVIDERS = (
     Provider(
         "cuda",
         "CUDAExecutionProvider",
-        "onnxruntime-gpu",
+        "onnxruntime-gpu[cuda,cudnn]",
         _CUDA_LIBRARIES,
         vendor=NVIDIA,
         numbered_by="cuda",
@@ -159,7 +159,7 @@ PROVIDERS = (
 
 def by_runtime_name(name: str) -> Provider:
     known = (provider for provider in PROVIDERS if provider.runtime_name == name)
-    return next(known, Provider(name, name, f"a build or plugin with {name}", kinds={}, auto=()))
+    return next(known, Provider(name, name, f"a build that has {name}", kinds={}, auto=()))
 
 
 def resolve(choice: ProviderChoice) -> tuple[Provider | None, Settings]:
@@ -177,6 +177,11 @@ def resolve(choice: ProviderChoice) -> tuple[Provider | None, Settings]:
         return None, settings
     for provider in PROVIDERS:
         if name.lower() in (provider.name, provider.runtime_name.lower()):
+            if "device_id" in settings and "device_id" not in provider.selectors:
+                raise ValueError(
+                    f"{provider.name} has no device_id. Leave it out to run on the queue's own "
+                    f"device, or choose one with {provider.selectors[0]!r}."
+                )
             return provider, settings
     if "ExecutionProvider" in name:
         return by_runtime_name(name), settings

@@ -30,7 +30,15 @@ def default_queue(device: int | str | None = None) -> cl.CommandQueue:
 
     >>> queue = cb.default_queue("high-performance")
     """
-    if device is not None and not isinstance(device, str):
+    if isinstance(device, str):
+        # Two digits are an index, as from a settings file. More are a name, such as "4070".
+        device = int(device) if len(device) < 3 and device.isdecimal() else device
+    elif device is not None:
+        if not hasattr(device, "__index__"):
+            raise TypeError(
+                f"device must be an index from devices(), a name or a kind; got {device!r}. "
+                "For a cl.Device, make a cl.Context and a queue yourself."
+            )
         device = integer("device", device, 0)
     key = device, os.environ.get("PYOPENCL_CTX", "").strip()
     with _lock:
@@ -53,7 +61,8 @@ def _choose(wanted: int | str | None, variable: str) -> cl.Device:
     if wanted is None and variable:
         return drivers.requested_device(variable)
     if wanted is not None:
-        unit = select(wanted, survey())
+        # Only an index needs every source. The CUDA driver would be a needless guest.
+        unit = select(wanted, survey() if isinstance(wanted, int) else survey(["embedded"]))
     else:
         # With a GPU at hand the embedded runtime, which is large, is never loaded.
         usable = [u for u in survey(()) if u.kind == "gpu" and u.seen_by("opencl")] or sorted(
@@ -75,14 +84,14 @@ def select(wanted: int | str, units: Sequence[Unit]) -> Unit:
     listing = "; ".join(f"{index} ({unit.name})" for index, unit in enumerate(units))
     text = str(wanted).strip().lower()
     kind = text.replace("_", "-").replace(" ", "-")
-    if kind in ("high-performance", "minimum-power"):
+    if kind in ("gpu", "high-performance", "minimum-power"):
         gpus = [unit for unit in units if unit.kind == "gpu" and unit.seen_by("opencl")]
         if not gpus:
             raise BridgeError(
                 f"{wanted!r} asks for a GPU, and none has an OpenCL driver. Install the GPU's "
                 f"driver, or choose from: {listing}"
             )
-        if kind == "high-performance":
+        if kind != "minimum-power":
             return gpus[0]
         return ([unit for unit in gpus if unit.first("integrated")] or gpus)[-1]
     if kind == "cpu":
@@ -94,6 +103,7 @@ def select(wanted: int | str, units: Sequence[Unit]) -> Unit:
         found = [unit for unit in units if text in names[unit]] or [
             unit for unit in units if text and any(text in name for name in names[unit])
         ]
+    found = [unit for unit in found if unit.seen_by("opencl")] or found
     if len(found) != 1:
         raise ValueError(
             f"{wanted!r} matches {len(found) or 'no'} devices. Pass 'cpu', 'high-performance', "

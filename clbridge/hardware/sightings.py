@@ -69,6 +69,8 @@ class Sighting:
     integrated: bool | None = None
     #: Its place in Windows' order of performance.
     rank: int | None = None
+    #: An adapter for a remote or virtual display, which borrows a real GPU's name.
+    display_only: bool = False
     #: The ``cl.Device`` or ``OrtEpDevice``.
     handle: Any = field(default=None, compare=False, repr=False)
 

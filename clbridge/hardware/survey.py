@@ -44,7 +44,7 @@ def placements(provider: Provider | None, given: Settings, device: cl.Device) ->
     if provider is CPU:
         return [Placement(CPU, {}, "cpu was asked for.")]
     if provider and given.keys() & provider.selectors:
-        return [Placement(provider, {}, f"{provider.name} was asked for, with its device.")]
+        return [placement.chosen(provider, given)]
     available = installed()
     if provider and provider not in available and provider.kinds:
         return [Placement(provider, {}, f"{provider.name} was asked for.")]

@@ -38,10 +38,13 @@ def test_changing_shapes(queue, device_provider):
     for values in ([1, 0, 0], [1, 0, 0], [1, 1, 0], [0, 0, 0]):
         found = session.run(np.float32(values))["y"].get()
         assert found.tolist() == [np.flatnonzero(values).tolist()]
-    graph = model("(float[6] x, int64[2] s) => (float[A, B] y) { n = Neg(x) y = Reshape(n, s) }")
+    # As exporters do, it gives the output the names of other lengths.
+    graph = model("(float[A, B] x, int64[2] s) => (float[A, B] y) { n = Neg(x) y = Reshape(n, s) }")
     session = cb.Session(queue, graph, provider=device_provider)
     for shape in ((2, 3), (2, 3), (3, 2)):
-        result = session.run({"x": np.arange(6, dtype="f"), "s": np.int64(shape)})["y"]
+        result = session.run({"x": np.arange(6, dtype="f").reshape(2, 3), "s": np.int64(shape)})[
+            "y"
+        ]
         assert result.get().tolist() == (-np.arange(6)).reshape(shape).tolist()
 
 

@@ -10,7 +10,7 @@ pytestmark = pytest.mark.providers
 
 CELL = model("""(float[2, 3] x, float[2, 3] h) => (float[2, 3] y, float[2, 3] next) {
     sum = Add(x, h)  next = Tanh(sum)  y = Mul(next, x) }""")
-GROWING = model("""(float[1] x, float[N] past) => (float[M] y, float[M] now) {
+GROWING = model("""(float[1] x, float[N] past) => (float[N] y, float[N] now) {
     now = Concat<axis = 0>(past, x)  y = Neg(now) }""")
 STEPS = np.random.default_rng(0).standard_normal((5, 2, 3), "f")
 

@@ -5,6 +5,7 @@ import pytest
 
 import clbridge as cb
 from clbridge.cli import checks, doctor
+from clbridge.hardware import survey
 from clbridge.hardware.listing import described
 from clbridge.hardware.matching import match
 from tests.support import hardware
@@ -63,6 +64,15 @@ def test_every_device_provider_and_route_is_planned():
     ]
 
 
+@pytest.mark.filterwarnings("ignore:The queue is on")
+def test_a_gpu_whose_model_runs_on_the_cpu_is_pointed_out(context, monkeypatch):
+    monkeypatch.setenv("PYOPENCL_CTX", "0:0")
+    monkeypatch.setattr(survey, "installed", hardware.table)
+    monkeypatch.setattr(checks.from_opencl, "kind_of", lambda _: "gpu")
+    found = checks.verdict({"check": "model", "provider": "auto", "route": "auto", "opencl": "0:0"})
+    assert (found["status"], "runs on the CPU" in found["detail"]) == ("WARNING", True)
+
+
 def test_the_kernels_check(queue, monkeypatch):
     assert "agree with NumPy" in checks._kernels(queue)
     monkeypatch.setattr(cb, "class_map", lambda x, real=cb.class_map: real(x[:, ::-1]))
@@ -71,11 +81,12 @@ def test_the_kernels_check(queue, monkeypatch):
 
 
 @pytest.mark.parametrize(
-    ("fault", "finding"), [("zeros", "Relu gave only zeros"), ("stale", r"Relu gave \d+ wrong")]
+    ("fault", "finding"),
+    [("zeros", "Relu gave only zeros"), ("stale", r"(?s)Relu gave \d+ wrong.*A state gave")],
 )
 def test_a_provider_that_is_silently_wrong(queue, monkeypatch, fault, finding):
-    def run(self, inputs, real=cb.Session.run):
-        results = vars(self).setdefault("first", real(self, inputs))
+    def run(self, inputs, real=cb.Session.run, **keywords):
+        results = vars(self).setdefault("first", real(self, inputs, **keywords))
         if fault == "zeros":
             results["y"].set(np.zeros(results["y"].shape, "f"))
         return results

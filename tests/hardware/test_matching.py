@@ -101,9 +101,18 @@ def test_names_must_be_the_same(name, number, how):
     assert number is not None or "names differ" in device.unknown["directml"]
 
 
-def test_a_remote_desktop_adapter_borrows_the_name_but_not_the_luid():
-    units = match([opencl(RTX, luid=2), *(seen("directml", RTX, n, luid=n + 1) for n in (0, 1))])
-    assert unit_of(units, 0).number("directml") == 1
+@pytest.mark.parametrize(
+    ("own", "echo"),
+    [
+        ({"luid": 2}, {"display_only": True}),
+        ({"luid": 2}, {"bus": 1}),
+        ({"bus": 1}, {"bus": 1, "display_only": True}),
+    ],
+)
+def test_a_remote_desktop_adapter_is_not_a_second_gpu(own, echo):
+    adapters = [seen("directml", RTX, 0, luid=7, **echo), seen("directml", RTX, 1, 1, luid=2)]
+    offers = [seen("onnxruntime", RTX, a.number, luid=a.luid) for a in adapters]
+    assert [d.directml_id for d in listed([opencl(RTX, **own), *adapters, *offers])] == [1]
 
 
 def test_two_drivers_for_one_card():

@@ -69,7 +69,7 @@ def test_auto_takes_the_best_provider_on_the_same_device(
 @pytest.mark.parametrize(
     ("sightings", "platform", "installed", "why"),
     [
-        (LAPTOP, 0, "", r"cuda (onnxruntime-gpu), directml (onnxruntime-directml)"),
+        (LAPTOP, 0, "", r"cuda (onnxruntime-gpu[cuda,cudnn]), directml (onnxruntime-directml)"),
         (LAPTOP, 1, "cuda", "openvino (onnxruntime-openvino)"),
         (ANONYMOUS_TWINS, 0, "directml", "not unique"),
         (TWINS, 0, "webgpu", "do not tell this device from"),
@@ -87,6 +87,25 @@ def test_auto_on_a_cpu():
     units = match(LAPTOP)
     chosen = placement.automatic(units[2], units, table("directml", "openvino", "webgpu", "acl"))
     assert [(p.provider.name, p.astray) for p in chosen] == [("acl", False), ("cpu", False)]
+
+
+@pytest.mark.parametrize(
+    ("name", "given", "added"),
+    [
+        ("openvino", {"device_type": "GPU.1"}, {"precision": "ACCURACY"}),
+        ("openvino", {"device_luid": "0a"}, OPENVINO),
+        ("openvino", {"device_type": "NPU"}, {}),
+        ("coreml", {"MLComputeUnits": "ALL"}, {"ModelFormat": "MLProgram"}),
+        ("qnn", {"backend_path": "QnnHtp.dll"}, {}),
+    ],
+)
+def test_choosing_a_device_keeps_the_other_defaults(name, given, added):
+    assert placement.chosen(*providers.resolve((name, given))).aim == added
+
+
+def test_a_device_id_that_would_choose_nothing():
+    with pytest.raises(ValueError, match=r"webgpu has no device_id.*powerPreference"):
+        providers.resolve(("webgpu", {"device_id": 1}))
 
 
 def test_a_named_provider():
@@ -147,5 +166,5 @@ def test_selecting_on_this_machine(context):
         assert (
             cb.default_queue("cpu") is cb.default_queue(mine.name) is cb.default_queue(mine.index)
         )
-    with pytest.raises(TypeError, match="device must be an integer"):
+    with pytest.raises(TypeError, match="device must be an index"):
         cb.default_queue(1.5)

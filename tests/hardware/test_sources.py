@@ -144,6 +144,8 @@ def test_dxgi_with_several_adapters():
 
     def question(at):
         handle, kind, reply, size = struct.unpack("IiPI", ctypes.string_at(at, 20))
+        if (kind, size) == (15, 4):
+            return write(reply, struct.pack("I", {7: 0b100011, 8: 0b010001, 9: 0b1000010}[handle]))
         address = (handle, 0, 0) if handle != 9 else (0xFFFFFFFF, 0xFFFF, 0xFFFF)
         return write(reply, struct.pack("3I", *address)) if (kind, size) == (6, 12) else -1
 
@@ -159,6 +161,11 @@ def test_dxgi_with_several_adapters():
         (0, "Iris", "gpu", 7, 1, "07:00.0"),
         (1, "RTX é", "gpu", 1 << 32 | 8, 0, "08:00.0"),
         (2, "Basic", "software", 9, 2, "None"),
+    ]
+    assert [(s.integrated, s.display_only) for s in found] == [
+        (True, False),
+        (False, False),
+        (None, True),
     ]
     assert references == handles == []
 

@@ -1,0 +1,75 @@
+"""Results on standard output; and everything else, with the progress bar, on standard error."""
+
+from __future__ import annotations
+
+import contextlib
+import importlib.util
+import json
+import math
+import os
+import sys
+from typing import Any, TextIO
+
+from clbridge.errors import require
+
+
+class Console:
+    def __init__(self, as_json: bool) -> None:
+        self.failed = False
+        self._json, self._noted = as_json, set[str]()
+        self._bar: Any = None
+        self._stack = contextlib.ExitStack()
+        self._out = self._private_stdout() if as_json else sys.stdout
+
+    def _private_stdout(self) -> TextIO:
+        """Send to standard error whatever else is printed, by Python or by a driver."""
+        out: TextIO = sys.stdout
+        out.flush()
+        if out is sys.__stdout__:
+            out = self._stack.enter_context(open(os.dup(1), "w", encoding="ascii"))  # noqa: SIM115
+            self._stack.callback(os.dup2, out.fileno(), 1)
+            os.dup2(2, 1)
+        self._stack.enter_context(contextlib.redirect_stdout(sys.stderr))
+        return out
+
+    def close(self) -> None:
+        self._stack.close()
+
+    def expect(self, count: int) -> None:
+        """Add ``count`` pictures to what the progress bar waits for."""
+        if self._bar is not None:
+            self._bar.total += count
+        elif sys.stderr.isatty() and importlib.util.find_spec("tqdm"):
+            bar = require("tqdm", "The progress bar", "tqdm").tqdm
+            self._bar = self._stack.enter_context(bar(total=count, unit="frame", leave=False))
+
+    def advance(self) -> None:
+        if self._bar is not None:
+            self._bar.update()
+
+    def result(self, record: dict[str, Any], summary: str) -> None:
+        where = record["source"] + (f" frame {record['frame']}" if "frame" in record else "")
+        self._print(json.dumps(_finite(record)) if self._json else f"{where}: {summary}", self._out)
+
+    def note(self, text: str) -> None:
+        if text not in self._noted:
+            self._noted.add(text)
+            self._print(f"clbridge run: {text}", sys.stderr)
+
+    def failure(self, text: str) -> None:
+        self.failed = True
+        self._print(f"clbridge run: {text}", sys.stderr)
+
+    def _print(self, text: str, file: TextIO) -> None:
+        hidden = self._bar is not None and file.isatty()
+        with self._bar.external_write_mode(sys.stderr) if hidden else contextlib.nullcontext():
+            print(text, file=file, flush=True)
+
+
+def _finite(value: Any) -> Any:
+    """JSON has no NaN."""
+    if isinstance(value, dict):
+        return {key: _finite(item) for key, item in value.items()}
+    if isinstance(value, list):
+        return [_finite(item) for item in value]
+    return None if isinstance(value, float) and not math.isfinite(value) else value

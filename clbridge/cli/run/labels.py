@@ -1,0 +1,74 @@
+"""Reading class names, as people save them."""
+
+from __future__ import annotations
+
+import ast
+import codecs
+import contextlib
+import json
+import re
+from pathlib import Path
+from typing import Any
+
+
+def read(path: Path) -> list[str]:
+    """One name a line, each perhaps after its index; or JSON, such as a Hugging Face config."""
+    try:
+        text = _decoded(path.read_bytes())
+    except OSError as error:
+        raise ValueError(f"The labels {path} could not be read: {error.strerror}") from error
+    except UnicodeError as error:
+        raise ValueError(f"The labels {path} are not text. Save them as UTF-8.") from error
+    if path.suffix.lower() == ".json" or text.lstrip().startswith("{"):
+        try:
+            return _listed(_literal(text))
+        except (ValueError, TypeError, KeyError, SyntaxError) as error:
+            raise ValueError(
+                f"The labels {path} are neither a list of names, nor names by index from 0 "
+                f"({error})."
+            ) from error
+    # An empty line between names keeps its place: it is a class with no name.
+    lines = [line.strip() for line in re.split(r"\r\n|\r|\n", text.rstrip("\x1a").rstrip())]
+    if not any(lines):
+        raise ValueError(f"The labels {path} are empty. Give one name a line.")
+    numbered = [re.fullmatch(r"(\d+)(?:\s*[,;:]\s*|\s+)(.+)", line) for line in lines]
+    if all(match and int(match[1]) == index for index, match in enumerate(numbered)):
+        lines = [match[2] for match in numbered if match]
+    return [line[1:-1] if re.fullmatch(r'"[^"]*"', line) else line for line in lines]
+
+
+def from_metadata(metadata: dict[str, str]) -> list[str] | None:
+    """Ultralytics writes the names into its exports."""
+    with contextlib.suppress(ValueError, TypeError, KeyError, SyntaxError):
+        return _listed(_literal(metadata["names"]))
+    return None
+
+
+def _decoded(content: bytes) -> str:
+    if content.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)) or b"\0" in content:
+        # JSON's way of telling UTF-16 and UTF-32 apart, which needs no byte order mark.
+        text = content.decode(json.detect_encoding(content))
+        if "\0" in text:
+            raise UnicodeError
+        return text
+    try:
+        return content.decode("utf-8-sig")
+    except UnicodeDecodeError:
+        return content.decode("cp1252")
+
+
+def _literal(text: str) -> Any:
+    try:
+        return json.loads(text)
+    except ValueError:
+        return ast.literal_eval(text.strip())
+
+
+def _listed(names: Any) -> list[str]:
+    if isinstance(names, dict):
+        by_index = {int(key): name for key, name in names.get("id2label", names).items()}
+        names = [by_index[index] for index in range(len(by_index))]
+    if not isinstance(names, list) or not names:
+        raise TypeError("there are none")
+    # Keras gives each class as [id, name].
+    return [str(name[-1] if isinstance(name, list) and name else name) for name in names]

@@ -1,0 +1,191 @@
+"""From a file to the model's input: decode, upload, and pre-process on the device."""
+
+from __future__ import annotations
+
+import argparse
+import dataclasses
+import functools
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass
+from fractions import Fraction
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import pyopencl as cl
+from numpy.typing import NDArray
+
+import clbridge as cb
+from clbridge.bridge.signature import admits
+from clbridge.cli import images, spec_flags
+from clbridge.cli.run import videos
+from clbridge.cli.run.paths import File
+from clbridge.frames.format import planes_of, roi_of
+from clbridge.opencl import memory
+
+_RAW_RATE = 25
+
+
+@dataclass
+class Frame:
+    """One run's input."""
+
+    x: cb.Tensor
+    spec: Callable[[], cb.PreprocessSpec]
+    #: The size of the upright picture that results are in; None if ``x`` came as it is.
+    size: tuple[int, int] | None
+    #: That picture, as RGB.
+    picture: Callable[[], NDArray[np.uint8]]
+    #: In a file with several: its place, and its time in seconds.
+    number: int | None = None
+    time: Fraction = Fraction(0)
+
+    @property
+    def geometry(self) -> cb.Geometry:
+        spec = self.spec()
+        if self.size is None:
+            size = spec.width, spec.height
+            return cb.Geometry(size, size, (0, 0, *size), (0, 0, *size))
+        return spec.geometry(cb.FrameFormat("rgb", *self.size))
+
+    def received(self) -> NDArray[np.uint8]:
+        return picture_of(self.x.get(), self.spec())
+
+
+def picture_of(x: NDArray[Any], spec: cb.PreprocessSpec) -> NDArray[np.uint8]:
+    """A tensor as an RGB picture, with only its normalisation undone."""
+    values = np.nan_to_num(x[0].astype(np.float32))
+    values = values.transpose(1, 2, 0) if spec.layout == "nchw" else values
+    if x.dtype.kind in "iu":
+        values = (values - spec.zero_point) * spec.quant_scale
+    pixels = np.rint((values * spec.std + spec.mean) / spec.scale).clip(0, 255).astype(np.uint8)
+    pixels = pixels[..., ::-1] if spec.channels == "bgr" else pixels
+    return np.ascontiguousarray(np.broadcast_to(pixels, (*pixels.shape[:2], 3)))
+
+
+class Reader:
+    def __init__(
+        self,
+        queue: cl.CommandQueue,
+        session: cb.Session,
+        options: argparse.Namespace,
+        note: Callable[[str], None],
+    ) -> None:
+        if len(session.inputs) != 1:
+            listing = ", ".join(f"{info.name!r} ({info})" for info in session.inputs)
+            raise ValueError(
+                f"This command feeds one input, and the model has {listing or 'none'}. "
+                "Use clbridge.Session from Python."
+            )
+        self._queue, self._options, self._note = queue, options, note
+        (self._input,) = session.inputs
+        self._raw = spec_flags.format_from(options) if options.format else None
+        colours = argparse.Namespace(**vars(options) | {"matrix": None, "range": None})
+        if self._raw is None and spec_flags.describes_a_frame(colours):
+            raise ValueError("The frame's flags describe raw files, and need --format too.")
+        self._spec = functools.lru_cache(16)(self._make_spec)
+        self._preprocessor = functools.lru_cache(16)(functools.partial(cb.Preprocessor, queue))
+
+    def check(self, files: Sequence[File]) -> None:
+        """Raise at once what would otherwise be raised for every picture."""
+        if any(file.kind != "npy" for file in files):
+            self._spec_for((64, 64))
+
+    def _spec_for(self, size: tuple[int, int]) -> cb.PreprocessSpec:
+        options, shape = self._options, self._input.shape or ()
+        free = sum(not isinstance(length, int) for length in shape[1:]) >= 2
+        own = free and options.task == "image" and not (options.size or options.config)
+        return self._spec(size if own else options.size)
+
+    def _make_spec(self, size: tuple[int, int] | None) -> cb.PreprocessSpec:
+        options = argparse.Namespace(**vars(self._options) | {"size": size})
+        spec = spec_flags.spec_from(options, self._input)
+        batch = (self._input.shape or [1])[0]
+        if isinstance(batch, int) and batch != 1:
+            raise ValueError(
+                f"The model takes batches of exactly {batch}, and this command feeds one picture "
+                "at a time. Export it with a batch of 1, or a free one."
+            )
+        return spec
+
+    def is_sequence(self, file: File) -> bool:
+        if file.kind == "raw" and self._raw and file.path.exists():
+            return file.path.stat().st_size >= 2 * self._raw.nbytes
+        return file.kind == "video"
+
+    def frames(self, file: File, expect: Callable[[int], None]) -> Iterator[Frame]:
+        """``expect`` is told how many frames a sequence has."""
+        options, path = self._options, file.path
+        if file.kind == "video":
+            decoded = videos.decode(path, options.matrix, options.range, self._note, expect)
+            for number, (planes, fmt, time) in enumerate(decoded):
+                yield dataclasses.replace(self._frame(planes, fmt), number=number, time=time)
+        elif file.kind == "raw":
+            yield from self._raw_frames(path, expect)
+        elif file.kind == "npy":
+            yield self._array(path)
+        else:
+            rgb = images.decode(path, self._note)
+            yield self._frame([rgb], cb.FrameFormat("rgb", rgb.shape[1], rgb.shape[0]))
+
+    def _frame(self, planes: list[Any], fmt: cb.FrameFormat) -> Frame:
+        source = [memory.constant(self._queue.context, np.frombuffer(p, np.uint8)) for p in planes]
+        width, height = roi_of(fmt)[2:]
+        size = (height, width) if fmt.orientation > 4 else (width, height)
+        spec = self._spec_for(size)
+
+        def picture() -> NDArray[np.uint8]:
+            plain = cb.PreprocessSpec(*size, scale=1, layout="nhwc", dtype="uint8")
+            rgb: NDArray[np.uint8] = self._preprocessor(plain)(source, fmt).get()[0]
+            return rgb
+
+        return Frame(self._preprocessor(spec)(source, fmt), lambda: spec, size, picture)
+
+    def _raw_frames(self, path: Path, expect: Callable[[int], None]) -> Iterator[Frame]:
+        fmt = self._raw
+        if fmt is None:
+            raise ValueError(
+                "a raw file needs its frames described: --format nv12 --frame-size WxH"
+            )
+        images.check_size(fmt.width, fmt.height)
+        step = max(plane.offset + plane.pitch * plane.rows for plane in planes_of(fmt))
+        count, spare = divmod(size := path.stat().st_size, step)
+        if spare not in (0, fmt.nbytes) or not size:
+            raise ValueError(
+                f"its {size:,} bytes are no whole number of {fmt.width}x{fmt.height} {fmt.name} "
+                f"frames of {step:,}. Check --format, --frame-size and --pitch"
+            )
+        count += bool(spare)
+        expect(count)
+        with path.open("rb") as file:
+            for number in range(count):
+                frame = self._frame([file.read(step)], fmt)
+                if count > 1:
+                    frame.number, frame.time = number, Fraction(number, _RAW_RATE)
+                yield frame
+
+    def _array(self, path: Path) -> Frame:
+        try:
+            array = np.lib.format.open_memmap(path, "r")  # Which never unpickles.
+        except Exception as error:  # Its parser's own errors come through too.
+            raise ValueError(f"it is not a whole .npy file of numbers ({error})") from error
+        info, dtype = self._input, array.dtype.newbyteorder("=")
+        channels = array.shape[2] if array.ndim == 3 else 1 if array.ndim == 2 else 0
+        fits = dtype == info.dtype and admits(info.shape, array.shape)
+        if not fits and channels in (1, 3, 4) and dtype.name in ("uint8", "uint16"):
+            images.check_size(*array.shape[1::-1])
+            rgb = images.from_array(np.asarray(array, dtype))
+            return self._frame([rgb], cb.FrameFormat("rgb", rgb.shape[1], rgb.shape[0]))
+        if not fits and not (dtype == info.dtype and admits(info.shape, (1, *array.shape))):
+            raise ValueError(
+                f"it is {dtype}{list(array.shape)}: neither the model's input, {info}, nor a "
+                "picture, which is uint8 or uint16 [height, width] or [height, width, 3]"
+            )
+        x = cb.from_dlpack(self._queue, np.array(array if fits else array[None], dtype, order="C"))
+
+        def spec() -> cb.PreprocessSpec:
+            planar = x.ndim == 4 and self._options.layout != "nhwc" and x.shape[1] in (1, 3)
+            size = x.shape[3:1:-1] if planar else x.shape[2:0:-1]
+            return self._spec(size if x.ndim == 4 else None)
+
+        return Frame(x, spec, None, lambda: picture_of(x.get(), spec()))

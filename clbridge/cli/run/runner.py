@@ -1,0 +1,179 @@
+"""Streaming every file through the model, so that one broken file stops no other."""
+
+from __future__ import annotations
+
+import argparse
+import collections
+import contextlib
+import itertools
+import zipfile
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import pyopencl as cl
+
+import clbridge as cb
+from clbridge.cli.files import replacing
+from clbridge.cli.run import drawing, videos
+from clbridge.cli.run.console import Console
+from clbridge.cli.run.paths import File, Names
+from clbridge.cli.run.reading import Frame, Reader
+from clbridge.cli.run.tasks import Misfit, Result, Task
+
+_FAILURES = (cb.BridgeError, cl.Error, ValueError, TypeError, OSError, MemoryError)
+
+
+@dataclass
+class Job:
+    """One file, and where its results go. They appear only once it has succeeded."""
+
+    file: File
+    #: By their field in the JSON record.
+    targets: dict[str, Path]
+    error: BaseException | None = None
+    #: Set once later frames are of no use.
+    abandoned: bool = False
+    _files: contextlib.ExitStack = field(default_factory=contextlib.ExitStack)
+    _sink: Any = None
+
+    def save(self, frame: Frame, result: Result) -> None:
+        if "input" in self.targets and not frame.number:
+            drawing.pillow().fromarray(frame.received()).save(self._temporary("input"))
+        if "mask" in self.targets and result.mask is not None:
+            wide = result.mask.max() > 255
+            mask = drawing.pillow().fromarray(result.mask.astype(np.uint16 if wide else np.uint8))
+            if not wide:
+                mask.putpalette(drawing.palette(256).tobytes())
+            mask.save(self._temporary("mask"))
+        if "output" in self.targets:
+            self._save_output(frame, result.content())
+
+    def _save_output(self, frame: Frame, content: Any) -> None:
+        ending = self.targets["output"].suffix
+        if ending == ".png":
+            drawing.pillow().fromarray(content).save(self._temporary("output"))
+            return
+        if self._sink is None:
+            path = self._temporary("output")
+            sink: Any = videos.encoder(path) if ending == ".mp4" else zipfile.ZipFile(path, "w")
+            self._sink = self._files.enter_context(sink)
+        if ending == ".mp4":
+            self._sink(content, frame.time)
+            return
+        for name, array in content.items():
+            key = name if frame.number is None else f"{frame.number}/{name}"
+            with self._sink.open(f"{key}.npy", "w", force_zip64=True) as member:
+                np.lib.format.write_array(member, array, allow_pickle=False)
+
+    def _temporary(self, target: str) -> Path:
+        return self._files.enter_context(replacing(self.targets[target]))
+
+    def close(self) -> None:
+        """Put the results in their places, or after an error discard them."""
+        error = self.error
+        try:
+            self._files.__exit__(error and type(error), error, None)  # type: ignore[arg-type]
+        except _FAILURES as failure:
+            self.error = error or failure
+
+
+class Runner:
+    def __init__(self, session: cb.Session, reader: Reader, task: Task, console: Console) -> None:
+        self._session, self._reader, self._task, self._console = session, reader, task, console
+        #: What has been read and not reported. No frame marks the end of a file.
+        self._pending: collections.deque[tuple[Job, Frame | None]] = collections.deque()
+
+    def job(self, file: File, names: Names, options: argparse.Namespace) -> Job:
+        targets, still = {}, not self._reader.is_sequence(file)
+        if options.output:
+            ending = "npz" if options.task == "raw" else "png" if still else "mp4"
+            targets["output"] = names.claim(options.output, file.path, f"{options.task}.{ending}")
+            if options.task == "segment" and still:
+                targets["mask"] = names.claim(options.output, file.path, "mask.png")
+        if options.save_input:
+            targets["input"] = names.claim(options.save_input, file.path, "input.png")
+        return Job(file, targets)
+
+    def run(self, jobs: Sequence[Job]) -> None:
+        self._console.expect(len(jobs))
+        source = self._read(jobs)
+        try:
+            while not self._stream(source):
+                pass
+        except BaseException as error:
+            for job in jobs:
+                job.error = error
+                job.close()
+            raise
+
+    def _read(self, jobs: Sequence[Job]) -> Iterator[cb.Tensor]:
+        for job in jobs:
+            try:
+                for frame in self._reader.frames(job.file, self._expect):
+                    if job.abandoned:
+                        break
+                    self._pending.append((job, frame))
+                    yield frame.x
+            except _FAILURES as error:
+                job.error = job.error or error
+            self._pending.append((job, None))
+
+    def _expect(self, frames: int) -> None:
+        self._console.expect(max(frames - 1, 0))
+
+    def _stream(self, source: Iterator[cb.Tensor]) -> bool:
+        """Returns False if the model failed on a frame. Those behind it then go again."""
+        again = [frame.x for _, frame in self._pending if frame]
+        stream = self._session.stream(itertools.chain(again, source), copy=False)
+        with contextlib.closing(stream):
+            while True:
+                failure = outputs = None
+                try:
+                    outputs = next(stream, None)
+                except _FAILURES as error:
+                    failure = error
+                self._close_finished()
+                if not self._pending:
+                    return True
+                job, frame = self._pending.popleft()
+                assert frame is not None
+                if outputs is None:
+                    job.error, job.abandoned = failure, True
+                    return False
+                self._report(job, frame, outputs)
+                self._close_finished()
+
+    def _report(self, job: Job, frame: Frame, outputs: dict[str, cb.Tensor]) -> None:
+        if job.abandoned:
+            return
+        record: dict[str, Any] = {"source": job.file.name}
+        try:
+            result = self._task(outputs, frame)
+            job.save(frame, result)
+        except Misfit:
+            raise
+        except _FAILURES as error:
+            job.error, job.abandoned = error, True
+            return
+        if frame.number is None:
+            job.close()  # So that whoever reads the line finds the files.
+            if job.error:
+                return
+        else:
+            record |= {"frame": frame.number, "time": round(float(frame.time), 6)}
+        paths = {name: str(path) for name, path in job.targets.items()}
+        arrow = f" -> {paths['output']}" if "output" in paths and not frame.number else ""
+        self._console.result(record | result.fields | paths, result.summary + arrow)
+        self._console.advance()
+
+    def _close_finished(self) -> None:
+        while self._pending and self._pending[0][1] is None:
+            job, _ = self._pending.popleft()
+            job.close()
+            if job.error:
+                cause = str(job.error).strip() or "there is not enough memory"
+                self._console.failure(f"{job.file.name}: {cause.removesuffix('.')}.")
+                self._console.advance()

@@ -1,0 +1,185 @@
+"""Decoding and encoding video, with PyAV."""
+
+from __future__ import annotations
+
+import contextlib
+from collections.abc import Callable, Iterator
+from fractions import Fraction
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import numpy as np
+from numpy.typing import NDArray
+
+import clbridge as cb
+from clbridge.cli import images
+from clbridge.errors import require
+from clbridge.frames.pixel_formats import ALIASES
+
+# FFmpeg's numbers for a matrix and a range.
+_MATRICES, _UNTAGGED = {1: "bt709", 5: "bt601", 6: "bt601", 9: "bt2020"}, (0, 2, 3)
+_LIMITED, _FULL, _BT709 = 1, 2, 1
+_SWSCALE = {"bt601": "ITU601", "bt709": "ITU709", "bt2020": "BT2020"}
+# The signs of the rotating part of a display matrix, and the EXIF orientation that they mean.
+_ORIENTATIONS = {
+    (1, 0, 0, 1): 1, (-1, 0, 0, 1): 2, (-1, 0, 0, -1): 3, (1, 0, 0, -1): 4,
+    (0, 1, 1, 0): 5, (0, 1, -1, 0): 6, (0, -1, -1, 0): 7, (0, -1, 1, 0): 8,
+}  # fmt: skip
+
+
+class Decoded(NamedTuple):
+    planes: list[Any]
+    fmt: cb.FrameFormat
+    #: In seconds.
+    time: Fraction
+
+
+def _av() -> Any:
+    return require("av", "Video", "av")
+
+
+def decode(
+    path: Path,
+    matrix: str | None,
+    levels: str | None,
+    note: Callable[[str], None],
+    expect: Callable[[int], None],
+) -> Iterator[Decoded]:
+    """The frames as the decoder gives them. ``matrix`` and ``levels`` overrule their tags."""
+    av = _av()
+    try:
+        # FFmpeg would take some names for addresses, and follow those in a playlist.
+        with path.open("rb") as file, av.open(file, options={"protocol_whitelist": "none"}) as box:
+            stream = box.streams.best("video")
+            if stream is None or stream.codec_context is None:
+                raise ValueError("it has no video that FFmpeg can decode")
+            images.check_size(stream.codec_context.width, stream.codec_context.height)
+            step = 1 / (stream.guessed_rate or Fraction(25))
+            expect(stream.frames or round((box.duration or 0) / av.time_base / step))
+            last = -step
+            for frame in _frames(box, stream):
+                time = last + step if frame.pts is None else frame.pts * stream.time_base
+                last = time if time > last else last + step
+                yield Decoded(*_planes(frame, path, matrix, levels, note), last)
+    except av.FFmpegError as error:
+        raise ValueError(f"FFmpeg could not decode it: {error.strerror}") from error
+
+
+def _frames(box: Any, stream: Any) -> Iterator[Any]:
+    packets = frames = end = 0
+    # Threads that work on whole frames would swallow the decoder's errors.
+    stream.thread_type = "SLICE"
+    for packet in box.demux():
+        if packet.pts is not None:
+            end = max(end, (packet.pts + (packet.duration or 0)) * packet.time_base)
+        if packet.stream is stream:
+            packets += bool(packet.size)
+            for frame in packet.decode():
+                if frame.is_corrupt or packet.is_corrupt:
+                    raise ValueError(f"it is damaged at frame {frames}")
+                frames += 1
+                yield frame
+    # A file that was cut off simply ends early. Only these two kinds state their length reliably.
+    kind, stated = box.format.name, (box.duration or 0) / _av().time_base
+    length = stream.duration * stream.time_base if stream.duration else 0
+    if ("mp4" in kind and packets < stream.frames and end < length * 0.99) or (
+        "matroska" in kind and end < stated - max(0.25, 2 / (stream.guessed_rate or 1))
+    ):
+        raise ValueError(f"it is cut off after {frames} frames")
+    if not frames:
+        raise ValueError("it has no frames")
+
+
+def _planes(
+    frame: Any, path: Path, matrix: str | None, levels: str | None, note: Callable[[str], None]
+) -> tuple[list[Any], cb.FrameFormat]:
+    images.check_size(frame.width, frame.height)
+    name, fields = frame.format.name, {"orientation": _orientation(frame)}
+    colour: dict[str, Any] = {}
+    if name.startswith(("yuv", "nv", "p0", "p2", "p4", "yuyv", "uyvy")):
+        colour = _colour(frame, path, matrix, levels, note)
+    # FFmpeg's "gray" may be of limited range, which clbridge's is not.
+    stretched = name.startswith("gray") and (levels or frame.color_range) in ("limited", _LIMITED)
+    if name == "yuv420p10le":  # The same samples, in the layout that GPUs use.
+        frame, name = frame.reformat(format="p010le"), "p010le"
+    elif name.startswith("yuvj420"):
+        name = "yuv420p"
+    if name in ALIASES and not stretched and all(plane.line_size > 0 for plane in frame.planes):
+        pitch = [plane.line_size for plane in frame.planes]
+        fmt = cb.FrameFormat(name, frame.width, frame.height, pitch=pitch, **colour, **fields)
+        return list(frame.planes), fmt
+
+    source = {}
+    if colour:
+        note(f"{path} is {name}, which FFmpeg converts to RGB on the CPU.")
+        full = colour["range"] == "full"
+        source = {"src_colorspace": _SWSCALE[colour["matrix"]], "src_color_range": 1 + full}
+    rgb = np.ascontiguousarray(frame.to_ndarray(format="rgb24", **source))
+    return [rgb], cb.FrameFormat("rgb", frame.width, frame.height, **fields)
+
+
+def _colour(
+    frame: Any, path: Path, matrix: str | None, levels: str | None, note: Callable[[str], None]
+) -> dict[str, Any]:
+    if matrix is None and frame.colorspace not in (*_MATRICES, *_UNTAGGED):
+        raise ValueError(
+            f"its matrix is number {frame.colorspace} of ITU-T H.273, which clbridge lacks. Pass "
+            "the nearest as --matrix"
+        )
+    jpeg = frame.format.name.startswith("yuvj")
+    tagged_range = "full" if jpeg else {_LIMITED: "limited", _FULL: "full"}.get(frame.color_range)
+    known = {"matrix": matrix or _MATRICES.get(frame.colorspace), "range": levels or tagged_range}
+    high_definition = max(frame.width, frame.height) >= 1280 and not jpeg
+    usual = {"matrix": "bt709" if high_definition else "bt601", "range": "limited"}
+    assumed = {key: usual[key] for key, value in known.items() if value is None}
+    if assumed:
+        note(
+            f"{path} has no tag for its colour {' or '.join(assumed)}: assuming "
+            f"{' '.join(f'--{key} {value}' for key, value in assumed.items())}, as players do. "
+            "Pass other values if the colours are off."
+        )
+    return known | assumed
+
+
+def _orientation(frame: Any) -> Any:
+    matrix = frame.side_data.get("DISPLAYMATRIX")
+    if matrix is None:
+        return 1
+    a, b, _, c, d, *_ = (int(n) for n in np.sign(np.frombuffer(bytes(matrix), np.int32)))
+    if (a, b, c, d) not in _ORIENTATIONS:
+        raise ValueError("it is turned by an angle that is no multiple of 90 degrees")
+    return _ORIENTATIONS[a, b, c, d]
+
+
+@contextlib.contextmanager
+def encoder(path: Path) -> Iterator[Callable[[NDArray[np.uint8], Fraction], None]]:
+    """Yield a function that adds an RGB picture at a time, in seconds, to a new MP4 file."""
+    av, tick = _av(), Fraction(1, 90000)
+
+    def add(rgb: NDArray[np.uint8], time: Fraction) -> None:
+        if not box.streams:
+            codec = "libx264" if "libx264" in av.codecs_available else "mpeg4"
+            stream = box.add_stream(codec, options={"crf": "18", "preset": "veryfast"})
+            # Players need 4:2:0, which needs even sides.
+            stream.height, stream.width = (side + side % 2 for side in rgb.shape[:2])
+            stream.pix_fmt, settings = "yuv420p", stream.codec_context
+            settings.time_base = tick if codec == "libx264" else Fraction(1, 30000)
+            settings.colorspace, settings.color_range = _BT709, _LIMITED
+        stream = box.streams[0]
+        even = np.pad(rgb, [(0, side % 2) for side in rgb.shape[:2]] + [(0, 0)], "edge")
+        frame = av.VideoFrame.from_ndarray(even, "rgb24").reformat(
+            stream.width,
+            stream.height,
+            "yuv420p",
+            dst_colorspace="ITU709",
+            dst_color_range=_LIMITED,
+        )
+        frame.pts, frame.time_base = round(time / tick), tick
+        box.mux(stream.encode(frame))
+
+    try:
+        with path.open("wb") as file, av.open(file, "w", format="mp4") as box:
+            yield add
+            box.mux(box.streams[0].encode())
+    except av.FFmpegError as error:
+        raise ValueError(f"FFmpeg could not write the video: {error.strerror}") from error
