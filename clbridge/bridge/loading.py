@@ -32,6 +32,7 @@ if TYPE_CHECKING:
 ModelSource: TypeAlias = "str | os.PathLike[str] | bytes | onnx.ModelProto"
 
 _STOP_SPINNING = "session.force_spinning_stop"
+_SPIN_MICROSECONDS = "session.intra_op.spin_duration_us"  # Unknown to 1.24, which ignores it.
 _RECORD_NODES = "session.record_ep_graph_assignment_info"
 
 _options_lock = threading.Lock()
@@ -174,17 +175,20 @@ def _configure(
     _applied[options] = dims, plugin if chosen is None else old_plugin
     if share_cores:
         # ONNX Runtime's threads otherwise spin long after a run, and starve the OpenCL driver's.
+        # Within a run too, one that has to wait should give its core up: in a stream, the thread
+        # that it waits for may have lost its own to a kernel.
         _set_default(options, _STOP_SPINNING)
+        _set_default(options, _SPIN_MICROSECONDS, "100")
     if provider is not providers.CPU:
         _set_default(options, _RECORD_NODES)
     return chosen
 
 
-def _set_default(options: Any, key: str) -> None:
+def _set_default(options: Any, key: str, value: str = "1") -> None:
     try:
         options.get_session_config_entry(key)
     except RuntimeError:  # Not set by the caller.
-        options.add_session_config_entry(key, "1")
+        options.add_session_config_entry(key, value)
 
 
 def _assignment(session: Any) -> dict[str, list[Node]]:

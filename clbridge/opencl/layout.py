@@ -183,6 +183,17 @@ def layout_of(storage: Storage, offset: int, shape: Shape, strides: Shape, dtype
     return Layout(storage, offset, shape, strides, dtype, nbytes, start, stop, aligned, dense)
 
 
+@functools.lru_cache(maxsize=1024)
+def sliced(layout: Layout, index: tuple[Any, ...]) -> Layout:
+    """The layout of a view. In ``index`` a slice is (start, stop, step), which can be hashed."""
+    # NumPy does the arithmetic, on an array that is never read.
+    whole = array_at(4096, layout.shape, layout.strides, f"|V{layout.dtype.itemsize}")
+    parts = tuple(slice(*part) if type(part) is tuple else part for part in index)
+    view = whole[parts if Ellipsis in parts else (*parts, Ellipsis)]
+    offset = layout.offset + (address_of(view) - 4096 if view.size else 0)
+    return layout_of(layout.storage, offset, view.shape, view.strides, layout.dtype)
+
+
 def host_layout(array: NDArray[Any]) -> Layout:
     start, stop = extent(0, array.shape, array.strides, array.itemsize)
     origin = address_of(array) + start

@@ -17,12 +17,12 @@ def result(queue: cl.CommandQueue, out: Any, label: str, shape: Shape, dtype: DT
     if out is None:
         return empty(queue, shape, dtype)
     tensor = as_tensor(queue, out, label, shape, dtype)
-    _check(label, tensor._layout, shape, dtype, info_of(queue).context_handle)
+    check_result(label, tensor._layout, shape, dtype, info_of(queue).context_handle)
     return tensor
 
 
 @functools.lru_cache(maxsize=256)
-def _check(label: str, layout: Layout, shape: Shape, dtype: DType, context: int) -> None:
+def check_result(label: str, layout: Layout, shape: Shape, dtype: DType, context: int) -> None:
     check_fits(label, layout, context)
     if (layout.dtype, layout.shape) != (dtype, shape):
         kind = TypeError if layout.dtype != dtype else ValueError

@@ -28,9 +28,11 @@ from clbridge.opencl.layout import (
     dense_strides,
     describe,
     layout_of,
+    sliced,
 )
 from clbridge.opencl.strided import StridedCopy
 
+_PLAIN = frozenset([slice, int, type(None), type(Ellipsis)])
 _MAP_FLAGS = {"r": memory.READ, "w": memory.WRITE, "rw": memory.READ | memory.WRITE}
 
 
@@ -66,6 +68,20 @@ class Tensor(Array):
         if data is not None and data is self.base_data:
             view._storage, view._lease = self._storage, self._lease
         return view
+
+    def __getitem__(self, index: Any) -> Self:
+        # Array's own takes longer than a launch, and gives a slice such as [4:2] two elements.
+        parts = index if type(index) is tuple else (index,)
+        key = tuple([(p.start, p.stop, p.step) if type(p) is slice else p for p in parts])
+        if (
+            self.queue is None
+            or self.allocator is not None
+            or not _PLAIN.issuperset(map(type, parts))
+        ):
+            return super().__getitem__(index)  # type: ignore[no-any-return, no-untyped-call]
+        view = with_layout(self.queue, self.base_data, sliced(self._layout, key), self.events)
+        view._lease = self._lease
+        return view  # type: ignore[return-value]
 
     @contextlib.contextmanager
     def map(self, mode: Literal["r", "w", "rw"] | None = None) -> Iterator[NDArray[Any]]:

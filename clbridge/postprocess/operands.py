@@ -55,12 +55,12 @@ def readable(
 ) -> Tensor:
     """``x`` as a tensor that a kernel may read, whose shape fits ``pattern``."""
     tensor = as_tensor(queue, x, label)
-    _check(label, tensor._layout, pattern, dtypes, info_of(queue).context_handle)
+    check_input(label, tensor._layout, pattern, dtypes, info_of(queue).context_handle)
     return tensor
 
 
 @functools.lru_cache(maxsize=256)
-def _check(
+def check_input(
     label: str, layout: Layout, pattern: Pattern | None, dtypes: tuple[DType, ...], context: int
 ) -> None:
     if layout.dtype not in dtypes:
@@ -105,11 +105,11 @@ def _vector(layout: Layout) -> NDArray[np.int64]:
 
 
 def check_apart(outputs: Sequence[Tensor], inputs: Sequence[Tensor]) -> None:
-    _check_apart(tuple([t._layout for t in outputs]), tuple([t._layout for t in inputs]))
+    check_layouts_apart(tuple([t._layout for t in outputs]), tuple([t._layout for t in inputs]))
 
 
 @functools.lru_cache(maxsize=256)
-def _check_apart(outputs: tuple[Layout, ...], inputs: tuple[Layout, ...]) -> None:
+def check_layouts_apart(outputs: tuple[Layout, ...], inputs: tuple[Layout, ...]) -> None:
     check_disjoint(
         {f"part {i} of out" if outputs[1:] else "out": layout for i, layout in enumerate(outputs)},
         {f"the input of shape {layout.shape}" + " " * i: layout for i, layout in enumerate(inputs)},

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import math
 from typing import TYPE_CHECKING
 
@@ -17,6 +18,7 @@ def uncropped_size(spec: PreprocessSpec) -> tuple[int, int]:
     return math.floor(spec.width / spec.crop_fraction), math.floor(spec.height / spec.crop_fraction)
 
 
+@functools.lru_cache(maxsize=256)
 def fit(spec: PreprocessSpec, fmt: FrameFormat) -> Geometry:
     roi, orientation = roi_of(fmt), fmt.orientation
     width, height = roi[:1:-1] if ORIENTATIONS[orientation][0] else roi[2:]

@@ -46,7 +46,7 @@ class Frame:
                 return
         self.tensors = [as_tensor(queue, part, label) for part in parts]
         self._layouts = tuple([tensor._layout for tensor in self.tensors])
-        self._places = _places(fmt, self._layouts, info_of(queue).context_handle, label)
+        self.places = _places(fmt, self._layouts, info_of(queue).context_handle, label)
 
     def check_apart(self, out: Tensor) -> None:
         if self.tensors:
@@ -56,7 +56,7 @@ class Frame:
     def feed(self, enqueue: Enqueue, wait: memory.Wait) -> cl.Event:
         arguments: list[Any] = []
         if self._image is None:
-            for part, offset, pitch in self._places:
+            for part, offset, pitch in self.places:
                 arguments += self.tensors[part].base_data, offset, pitch
         elif not self.macros:
             return self._feed_copy(self._image, enqueue, wait)

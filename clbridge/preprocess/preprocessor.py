@@ -11,7 +11,7 @@ import pyopencl as cl
 
 from clbridge.frames.format import FrameFormat
 from clbridge.opencl import queues
-from clbridge.opencl.layout import check_disjoint
+from clbridge.opencl.layout import check_disjoint, describe
 from clbridge.opencl.results import result
 from clbridge.opencl.tensor import Tensor, dependencies, record
 from clbridge.opencl.wrapping import Source
@@ -44,6 +44,8 @@ class Preprocessor:
         cached = functools.lru_cache(MAX_PLANS)
         self._launch = cached(functools.partial(Launch, info, spec, cpu))
         self._crop_launch = cached(functools.partial(CropLaunch, info, spec, cpu))
+        #: Calls that have passed the checks. Each holds its format, so that the id stays its own.
+        self._checked: dict[object, tuple[Launch, list[tuple[int, int, int]], object]] = {}
 
     def __call__(
         self,
@@ -60,8 +62,17 @@ class Preprocessor:
         ``out`` if that is given, and otherwise new memory that the caller owns. The source must
         stay unchanged until the result's events are done.
         """
-        queue = self._queue
+        queue, key = self._queue, None
         try:
+            if type(source) is cl.Buffer and type(out) is Tensor:
+                # A steady loop. A model leaves the caches cold, and then every line here shows.
+                key = describe(source), id(fmt), out._layout
+                if known := self._checked.get(key):
+                    wait = dependencies(queue, [out], wait_for)
+                    planes = [item for _, *place in known[1] for item in (source, *place)]
+                    event = known[0](queue, out.base_data, out.offset, planes, wait)
+                    record(queue, event, wait, [out])
+                    return out
             frames = self._frames(source, fmt)
             launches = [self._launch(frame.fmt, frame.macros) for frame in frames]
             sizes = {launch.tensor_size for launch in launches} or {
@@ -89,6 +100,10 @@ class Preprocessor:
                 offset += tensor.nbytes // len(frames)
             if frames:
                 record(queue, after[0], wait, operands)
+            if key and not key[0].borrowed:
+                if len(self._checked) >= MAX_PLANS:
+                    self._checked.clear()
+                self._checked[key] = launches[0], frames[0].places, fmt
         except cl.Error as error:
             raise queues.driver_error("pre-processing", error) from error
         return tensor

@@ -39,6 +39,22 @@ def test_more_axes_than_the_kernel_has(queue):
 
 
 @pytest.mark.kernels
+@pytest.mark.parametrize(
+    "index",
+    [
+        np.s_[1], np.s_[-1, ::-2], np.s_[..., 1:], np.s_[:, None, 2], np.s_[2:1], np.s_[1, 2, 3],
+        np.s_[None, ..., 9:], np.s_[np.int64(1) :],
+    ],
+)  # fmt: skip
+def test_slicing_is_numpys(queue, index):
+    values = np.arange(24, dtype="i2").reshape(2, 3, 4)
+    tensor = tensor_of(queue, values)
+    assert_array_equal(tensor[index].get(), values[index], strict=True)
+    assert tensor[index].events is tensor.events
+    with pytest.raises(IndexError):
+        tensor[2]
+
+
 def test_a_stride_of_zero_repeats(queue):
     tensor = cb.wrap(queue, buffer_of(queue, VALUES), (3, 4), "float32", strides=(0, 4))
     assert_array_equal(tensor.get(), np.tile(VALUES[:4], (3, 1)))

@@ -80,3 +80,17 @@ def test_wrong_calls_are_refused_before_any_launch(queue, guard):
         with pytest.raises(error, match=message):
             preprocess(frame, FORMAT, out=out)
     assert guard.calls["kernel"] == 0
+
+
+def test_a_repeated_call_still_waits_and_tells_its_buffers_and_formats_apart(either_queue):
+    queue, preprocess = either_queue, cb.Preprocessor(either_queue, SPEC)
+    other, out = cl.CommandQueue(queue.context), tensor_of(queue, np.zeros((1, 3, 2, 4), "f"))
+    sources = [buffer_of(queue, BLACK + np.uint8([1, 2, 3]) * n) for n in (1, 2)]
+    for _ in range(3):
+        for name, first in (("rgb", 1), ("bgr", 3)):
+            for n, source in enumerate(sources, 1):
+                assert preprocess(source, cb.FrameFormat(name, 8, 4), out=out).get().flat[0] == first * n
+    preprocess(sources[0], FORMAT, out=out).finish()
+    with late_fill(other, sources[0], np.uint8(9), opens_itself=False) as event:
+        assert preprocess(sources[0], FORMAT, out=out, wait_for=event) is out
+    assert (out.get() == 9).all()
