@@ -10,7 +10,8 @@ import statistics
 import pyopencl as cl
 import pytest
 
-from clbridge.cli import report, timing
+from clbridge.cli import report
+from clbridge.cli.bench import timing
 from tests.support import machine
 
 _TABLES = collections.defaultdict(list)
@@ -35,8 +36,9 @@ def data():
 def in_turns(request, benchmark):
     """Gives each rival's times. pytest-benchmark also times ``ours``, and saves the medians."""
 
-    def in_turns(rivals, ours):
-        samples = timing.in_turns(rivals, request.config.getoption("--seconds"))
+    def in_turns(rivals, ours, *, longer=1, spinning=False):
+        seconds = longer * request.config.getoption("--seconds")
+        samples = timing.in_turns(rivals, seconds, spinning=spinning)
         benchmark.extra_info.update({name: statistics.median(s) for name, s in samples.items()})
         benchmark.pedantic(rivals[ours], rounds=10, warmup_rounds=1)
         return samples

@@ -5,43 +5,16 @@ Every function returns a call that writes a whole NCHW float32 tensor, and retur
 
 import sys
 
-import cv2
 import numpy as np
 import onnxruntime as ort
 import pyopencl as cl
 from PIL import Image
 
 import clbridge as cb
+from clbridge.cli.bench import plain
 from tests.support import machine
 
-
-def _planar_floats(picture):
-    """addWeighted is OpenCV's fastest cast and scale: well ahead of blobFromImage and NumPy."""
-    planes = [np.empty(picture.shape[:2], np.uint8) for _ in range(3)]
-    out = np.empty((1, 3, *picture.shape[:2]), np.float32)
-
-    def convert(source=picture):
-        cv2.split(source, planes)
-        for plane, target in zip(planes, out[0], strict=True):
-            cv2.addWeighted(plane, 1 / 255, plane, 0, 0, target, dtype=cv2.CV_32F)
-        return out
-
-    return convert
-
-
-def opencv(frame, fmt, spec, interpolation=cv2.INTER_LINEAR):
-    left, top, width, height = spec.geometry(fmt).content
-    rgb = np.empty((fmt.height, fmt.width, 3), np.uint8) if fmt.name == "nv12" else frame
-    canvas = np.full((spec.height, spec.width, 3), spec.pad, np.uint8)
-    content, convert = canvas[top : top + height, left : left + width], _planar_floats(canvas)
-
-    def call():
-        if fmt.name == "nv12":
-            cv2.cvtColor(frame, cv2.COLOR_YUV2RGB_NV12, rgb)
-        cv2.resize(rgb, (width, height), content, interpolation=interpolation)
-        return convert()
-
-    return call
+opencv = plain.converter
 
 
 def kornia(frame, fmt, spec):
@@ -67,7 +40,7 @@ def kornia_letterbox(frame, fmt, spec):
 
 def pillow(frame, fmt, spec):
     image = Image.fromarray(frame)
-    convert = _planar_floats(np.empty((spec.height, spec.width, 3), np.uint8))
+    convert = plain.tensor_writer(spec)
     size = spec.width, spec.height
     return lambda: convert(np.asarray(image.resize(size, Image.Resampling.BILINEAR)))
 

@@ -5,14 +5,15 @@ import sys
 import pytest
 
 from clbridge.cli import report
-from clbridge.cli.handoff import ALONE, BY_COPY, BY_HAND, SIZES, Handoff
+from clbridge.cli.bench.handoff import BY_HAND, SIZES, Handoff
+from clbridge.cli.bench.results import ALONE, PLAIN
 from clbridge.opencl import drivers
 from tests.support import machine
 
 PEAK = """
 import pathlib, re, sys
 import numpy as np, pyopencl as cl, clbridge as cb
-from clbridge.bridge.probes import unary_model
+from clbridge.bridge.probes import operator_model
 
 def peak():
     return 1024 * int(re.search("VmHWM:(.*)kB", pathlib.Path("/proc/self/status").read_text())[1])
@@ -21,7 +22,8 @@ queue, count = cb.default_queue(), 25_000_000
 x, y = (cl.Buffer(queue.context, cl.mem_flags.READ_WRITE, 4 * count) for _ in range(2))
 for buffer in (x, y):
     cl.enqueue_fill_buffer(queue, buffer, np.float32(-1), 0, 4 * count).wait()
-session = cb.Session(queue, unary_model("Relu", [count]), provider="cpu", route=sys.argv[1])
+model = operator_model("Relu", [count], [count])
+session = cb.Session(queue, model, provider="cpu", route=sys.argv[1])
 pathlib.Path("/proc/self/clear_refs").write_text("5")  # Resets the peak.
 before = peak()
 for _ in range(3):
@@ -42,7 +44,7 @@ def test_handoff(queue, compare, row, nbytes):
         {"size": report.size(nbytes)}
         | {name: report.duration(seconds) for name, seconds in times.items()}
         | {
-            f"{BY_COPY} / mapped": f"{times[BY_COPY] / times['mapped']:.2f}",
+            f"{PLAIN} / mapped": f"{times[PLAIN] / times['mapped']:.2f}",
             "mapped / by hand": f"{times['mapped'] / times[BY_HAND]:.2f}",
             "mapped / alone": f"{times['mapped'] / times[ALONE]:.2f}",
         },

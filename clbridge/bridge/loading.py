@@ -42,6 +42,7 @@ _applied: weakref.WeakKeyDictionary[Any, tuple[dict[str, int], object]] = (
 )
 
 
+_untouched: weakref.WeakSet[Any] = weakref.WeakSet()
 # DirectML and WebGPU fail when two threads call them, even in separate sessions.
 _exclusive = threading.RLock()
 
@@ -63,6 +64,13 @@ class Model:
     dims: dict[str, int]
     #: Held around every call into the provider.
     lock: AbstractContextManager[Any]
+
+
+def untouched_options() -> Any:
+    """Options under which ONNX Runtime's threads keep their defaults, for a benchmark's peer."""
+    options = onnxruntime().SessionOptions()
+    _untouched.add(options)
+    return options
 
 
 def load(
@@ -173,7 +181,7 @@ def _configure(
         for name, length in dims.items():
             options.add_free_dimension_override_by_name(name, length)
     _applied[options] = dims, plugin if chosen is None else old_plugin
-    if share_cores:
+    if share_cores and options not in _untouched:
         # ONNX Runtime's threads otherwise spin long after a run, and starve the OpenCL driver's.
         # Within a run too, one that has to wait should give its core up: in a stream, the thread
         # that it waits for may have lost its own to a kernel.

@@ -71,16 +71,19 @@ def spec_from(options: argparse.Namespace, model_input: Any = None) -> cb.Prepro
         unsaid = {"layout", "dtype", "quant_scale"} - fields.keys()
         fields = {name: value for name, value in vars(read).items() if name not in unsaid}
     if model_input is not None:
-        try:
-            return cb.PreprocessSpec.from_model(model_input, **fields)
-        except ValueError as error:
-            message = (
-                str(error).replace("width= and height=", "--size").replace("layout=", "--layout")
-            )
-            raise ValueError(message) from error
+        return fitted(model_input, fields)
     if "width" not in fields:
         raise ValueError("The tensor's size is not known. Pass --size, --config or --model.")
     return cb.PreprocessSpec(**fields)
+
+
+def fitted(model_input: Any, fields: dict[str, Any]) -> cb.PreprocessSpec:
+    """``PreprocessSpec.from_model``, whose errors name flags."""
+    try:
+        return cb.PreprocessSpec.from_model(model_input, **fields)
+    except ValueError as error:
+        message = str(error).replace("width= and height=", "--size").replace("layout=", "--layout")
+        raise ValueError(message) from error
 
 
 def add_frame_flags(parser: argparse.ArgumentParser, description: str | None = None) -> None:

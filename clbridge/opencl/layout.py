@@ -17,6 +17,7 @@ import pyopencl as cl
 from numpy.typing import NDArray
 
 from clbridge.errors import require
+from clbridge.opencl import spaces
 
 Shape: TypeAlias = tuple[int, ...]
 DType: TypeAlias = np.dtype[Any]
@@ -43,7 +44,7 @@ class Storage:
     context: int  # The cl_context handle, or 0 where it cannot be queried.
     size: int
     flags: int
-    space: int  # HOST_SPACE, or the handle of the outermost buffer.
+    space: int  # HOST_SPACE, or that of the outermost buffer: see spaces.py.
     origin: int  # The position of the first byte in that space.
     svm: bool
     fine_grained: bool
@@ -85,7 +86,7 @@ def describe(memory: Memory | None, *, fine_grained: bool = False) -> Storage:
         # referenced, so the answer rides on the object.
         notes = memory.__dict__
         if "_clbridge" not in notes:
-            notes["_clbridge"] = _query(memory)
+            notes["_clbridge"] = _query(memory, notes)
         storage: Storage = notes["_clbridge"]
         return storage
     if memory is None:
@@ -93,16 +94,17 @@ def describe(memory: Memory | None, *, fine_grained: bool = False) -> Storage:
     if isinstance(memory, cl.SVMPointer):
         size = memory.size or 0
         return _storage(0, size, 0, HOST_SPACE, memory.svm_ptr, True, fine_grained, True)
-    return _query(memory)
+    return _query(memory, getattr(memory, "__dict__", {}))
 
 
 def describe_new(buffer: cl.Buffer, context: int, size: int, flags: int) -> None:
     """Spare ``describe`` its queries for a plain buffer that has just been made."""
-    storage = _storage(context, size, flags, buffer.int_ptr, 0, False, False, False)
-    buffer.__dict__["_clbridge"] = storage
+    notes = buffer.__dict__
+    name = notes["_clbridge_space"] = spaces.Name(buffer.int_ptr, size)
+    notes["_clbridge"] = _storage(context, size, flags, name.number, 0, False, False, False)
 
 
-def _query(memory: cl.MemoryObjectHolder) -> Storage:
+def _query(memory: cl.MemoryObjectHolder, notes: dict[str, Any]) -> Storage:
     buffer: Any = memory
     flags, borrowed = int(buffer.flags), not isinstance(buffer, cl.Buffer)
     # Intel's runtime names an invalid parent for a buffer over SVM, so this case comes first.
@@ -113,11 +115,12 @@ def _query(memory: cl.MemoryObjectHolder) -> Storage:
             True,
         )
     elif (parent := _parent(buffer)) is not None:
-        outer = _query(parent)
+        outer = _query(parent, notes)
         space, origin, borrowed = outer.space, outer.origin + buffer.offset, outer.borrowed
         flags |= outer.flags & (HOST_POINTER | HOST_ALLOCATED)
     else:
-        space, origin = buffer.int_ptr, 0
+        name = notes["_clbridge_space"] = spaces.name_of(buffer.int_ptr)
+        space, origin = name.number if name else buffer.int_ptr, 0
     context = buffer.context.int_ptr
     return _storage(context, buffer.size, flags, space, origin, False, False, borrowed)
 

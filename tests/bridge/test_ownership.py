@@ -164,3 +164,24 @@ def test_wrong_calls_are_refused_before_anything_is_enqueued(queue, route, guard
         assert route == "staged" or guard.calls["map"] == 0  # Pinning is a map of our own.
     with pytest.raises(TypeError, match="wait_for"):
         session.run(ONES, wait_for=[3])
+
+
+def test_a_loop_that_allocates_plans_once_and_still_sees_overlaps(queue, monkeypatch):
+    session, planned = cb.Session(queue, unary("Neg", "float[64]")), []
+    x, litter = session.run(np.ones(64, "f"))["y"], []
+    real = session._engine._check
+    monkeypatch.setattr(session._engine, "_check", lambda key: planned.append(key) or real(key))
+    for _ in range(50):
+        litter.append(buffer_of(queue, ONES))  # Takes the handle that has just been freed.
+        x = session.run(x)["y"]
+    assert (len(planned) <= 3, x.get()[0]) == (True, -1)
+
+    aliases = cl.Buffer.from_int_ptr(x.data.int_ptr), x.data.get_sub_region(0, 256)
+    for alias in aliases:
+        with pytest.raises(ValueError, match="overlaps"):
+            session.run(x, out=alias)
+    del x  # Its name lives on with the aliases, and no new buffer gets it.
+    with pytest.raises(ValueError, match="overlaps"):
+        session.run(aliases[0], out=aliases[1])
+    for y in [session.run(aliases[0])["y"] for _ in range(5)]:
+        assert session.run(aliases[1], out=y)["y"].get()[0] == 1

@@ -5,7 +5,7 @@ import pytest
 
 import clbridge as cb
 from clbridge.bridge import probes
-from clbridge.cli import handoff, timing
+from clbridge.cli.bench import handoff, timing
 
 
 def test_it_reports_every_rival(command):

@@ -89,7 +89,10 @@ def test_a_repeated_call_still_waits_and_tells_its_buffers_and_formats_apart(eit
     for _ in range(3):
         for name, first in (("rgb", 1), ("bgr", 3)):
             for n, source in enumerate(sources, 1):
-                assert preprocess(source, cb.FrameFormat(name, 8, 4), out=out).get().flat[0] == first * n
+                assert (
+                    preprocess(source, cb.FrameFormat(name, 8, 4), out=out).get().flat[0]
+                    == first * n
+                )
     preprocess(sources[0], FORMAT, out=out).finish()
     with late_fill(other, sources[0], np.uint8(9), opens_itself=False) as event:
         assert preprocess(sources[0], FORMAT, out=out, wait_for=event) is out

@@ -6,10 +6,10 @@ import contextlib
 import importlib.util
 import json
 import math
-import os
 import sys
 from typing import Any, TextIO
 
+from clbridge.cli.streams import private_stdout
 from clbridge.errors import require
 
 
@@ -19,18 +19,7 @@ class Console:
         self._json, self._noted = as_json, set[str]()
         self._bar: Any = None
         self._stack = contextlib.ExitStack()
-        self._out = self._private_stdout() if as_json else sys.stdout
-
-    def _private_stdout(self) -> TextIO:
-        """Send to standard error whatever else is printed, by Python or by a driver."""
-        out: TextIO = sys.stdout
-        out.flush()
-        if out is sys.__stdout__:
-            out = self._stack.enter_context(open(os.dup(1), "w", encoding="ascii"))  # noqa: SIM115
-            self._stack.callback(os.dup2, out.fileno(), 1)
-            os.dup2(2, 1)
-        self._stack.enter_context(contextlib.redirect_stdout(sys.stderr))
-        return out
+        self._out = self._stack.enter_context(private_stdout()) if as_json else sys.stdout
 
     def close(self) -> None:
         self._stack.close()

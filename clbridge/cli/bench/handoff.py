@@ -10,12 +10,15 @@ import pyopencl as cl
 
 import clbridge as cb
 from clbridge.bridge.probes import operator_model
+from clbridge.cli import report
+from clbridge.cli.bench import timing
+from clbridge.cli.bench.results import ALONE, PLAIN, Case, Way
 from clbridge.hardware.runtime import onnxruntime
 from clbridge.opencl import memory
 from clbridge.opencl.queues import info_of
 from clbridge.opencl.tensor import empty
 
-ALONE, BY_COPY, BY_HAND = "runtime alone", "read-run-write", "mapped by hand"
+BY_HAND = "mapped by hand"
 SIZES = (1024, 65_536, 1_000_000, 4_915_200, 25_000_000, 100_000_000)
 
 _FLOAT = np.dtype(np.float32)
@@ -78,10 +81,10 @@ class Handoff:
         bind(ready, host_x, host_y)
         self.rivals |= {
             ALONE: lambda: plain.run_with_iobinding(ready),
-            BY_COPY: by_copy,
+            PLAIN: by_copy,
             BY_HAND: by_hand,
         }
-        self._results |= {ALONE: host_y, BY_COPY: self._y, BY_HAND: self._y}
+        self._results |= {ALONE: host_y, PLAIN: self._y, BY_HAND: self._y}
 
     def _add_route(self, route: Any, x: Any, y: Any, result: cb.Tensor) -> None:
         session = cb.Session(
@@ -110,6 +113,19 @@ class Handoff:
                 raise cb.BridgeError(
                     f"{name!r} gave a wrong result, so its time would mean nothing"
                 )
+
+    def measure(self, default: str, seconds: float) -> Case:
+        self.check()
+        ways = []
+        for name, samples in timing.in_turns(self.rivals, seconds).items():
+            # The hand-written map is of the same buffers as the mapped route's.
+            session = self.sessions.get("mapped" if name == BY_HAND else name)
+            copied = 2 * self._data.nbytes * (name == PLAIN)
+            if session:
+                copied = sum(t.copied_bytes + t.driver_copied_bytes for t in session.transfers)
+            label = f"clbridge {name}" if name in self.sessions else name
+            ways.append(Way.of(label, samples, copied))
+        return Case(f"{report.size(self._data.nbytes)} each way", default, ways)
 
 
 def _one_thread() -> Any:
