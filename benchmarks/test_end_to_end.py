@@ -182,7 +182,7 @@ def test_end_to_end(queue, data, in_turns, row, name):
         assert ours.size
         assert_allclose(ours, read_back(), atol=task.tolerance, rtol=0)
 
-    samples = in_turns(rivals, "clbridge", longer=12, spinning=True)
+    samples = in_turns(rivals, "clbridge", longer=20, spinning=True)
     samples["stream"] = np.divide(samples["stream"], STREAMED)
     alone, cells = np.median(samples["alone"]), {"model": name}
     for rival, times in samples.items():

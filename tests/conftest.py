@@ -6,6 +6,7 @@ import hypothesis
 import pyopencl as cl
 import pytest
 
+from clbridge.cli import main
 from tests.support import machine
 from tests.support.guard import Guard
 
@@ -20,6 +21,12 @@ hypothesis.settings.register_profile(
     suppress_health_check=list(hypothesis.HealthCheck),
 )
 hypothesis.settings.load_profile("seeded")
+
+
+def pytest_collection_modifyitems(config, items):
+    if "long" not in config.option.markexpr:
+        config.hook.pytest_deselected(items=[item for item in items if "long" in item.keywords])
+        items[:] = [item for item in items if "long" not in item.keywords]
 
 
 def pytest_report_header():
@@ -67,3 +74,18 @@ def guard(request, monkeypatch):
 @pytest.fixture(scope="session")
 def data():
     return machine.data_folder()
+
+
+@pytest.fixture
+def command(capsys):
+    """Runs the command line on the default device. Gives (status, stdout, stderr)."""
+    machine.need("device", machine.DEVICES, "no OpenCL device")
+
+    def command(*arguments):
+        try:
+            status = main([str(argument) for argument in arguments])
+        except SystemExit as stop:
+            status = stop.code
+        return status, *capsys.readouterr()
+
+    return command

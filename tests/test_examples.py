@@ -1,5 +1,9 @@
+import importlib.util
 import json
 import re
+import shutil
+import subprocess
+import sys
 
 import cv2
 import numpy as np
@@ -55,3 +59,31 @@ def test_super_resolution(context, data, tmp_path):
     _, picture = run("super_resolution", data, tmp_path / "out.png", *files)
     middle = np.array(Image.open(data / files[1]).convert("RGB"))[144:368, 144:368]
     assert cv2.PSNR(cv2.resize(picture, (224, 224), interpolation=cv2.INTER_AREA), middle) > 35
+
+
+# Ray asks the network which cloud it is in, so it gets a network of its own, with only loopback.
+ISOLATED = """
+import fcntl, runpy, socket, struct
+fcntl.ioctl(socket.socket(), 0x8914, struct.pack("16sH22x", b"lo", 1))  # SIOCSIFFLAGS, IFF_UP
+runpy.run_module("examples.many_files", run_name="__main__", alter_sys=True)
+"""
+
+
+def test_many_files_on_a_local_ray(context, data, tmp_path):
+    machine.need("ray", importlib.util.find_spec("ray"), "ray is not installed")
+    unshare = ["unshare", "--net", "--map-root-user"]
+    isolated = shutil.which("unshare") and subprocess.run([*unshare, "true"]).returncode == 0
+    machine.need("ray", isolated, "Ray cannot be given a network of its own")
+    (tmp_path / "broken.png").write_text("no picture")
+    photos = [data / "photos" / "chelsea.png", data / "photos" / "coffee.png"] * 9
+    network = data / "models" / "squeezenet_fp16.onnx"
+    photos.insert(3, tmp_path / "broken.png")
+    done = machine.python(
+        *unshare[1:], sys.executable, "-c", ISOLATED, network, *photos,
+        executable=unshare[0], cwd=machine.ROOT,
+        RAY_USAGE_STATS_ENABLED=0, RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER=0, RAY_ADDRESS="local",
+    )  # fmt: skip
+    records = [json.loads(line) for line in done.stdout.splitlines()]
+    assert [record["source"] for record in records] == list(map(str, photos)), done.stderr
+    assert (done.returncode, "cannot identify" in records.pop(3)["error"]) == (1, True)
+    assert [record["index"] for record in records] == [285, 967] * 9

@@ -7,7 +7,8 @@ from typing import Any, Protocol
 
 from clbridge.bridge.loading import Model
 from clbridge.bridge.signature import ONNX_TYPES
-from clbridge.hardware.runtime import onnxruntime
+from clbridge.errors import BridgeError
+from clbridge.hardware.runtime import message, onnxruntime
 from clbridge.opencl.layout import DType, Shape, array_at
 
 _FATAL_ONLY = 4
@@ -22,7 +23,14 @@ def value_at(address: int, shape: Shape, dtype: DType) -> Any:
     """An OrtValue that points at host memory. Binding one is six times as fast as a pointer."""
     view = array_at(address or 4096, shape, None, f"u{dtype.itemsize}")
     wrap = onnxruntime().OrtValue.ortvalue_from_numpy_with_onnx_type
-    return wrap(view, ONNX_TYPES[dtype.name])._get_c_value()
+    try:
+        return wrap(view, ONNX_TYPES[dtype.name])._get_c_value()
+    except Exception as error:  # ONNX Runtime's exceptions share no narrower base.
+        raise _refusal(f"{dtype}{list(shape)}", error) from error
+
+
+def _refusal(what: str, error: Exception) -> BridgeError:
+    return BridgeError(f"ONNX Runtime could not bind {what}: {message(error)}")
 
 
 def device_of(model: Model, output: str) -> Any:
@@ -48,8 +56,11 @@ class Binding:
 
     def __init__(self, model: Model) -> None:
         self._lock = model.lock
-        with self._lock:
-            self._inner = model.session.io_binding()._iobinding
+        try:
+            with self._lock:
+                self._inner = model.session.io_binding()._iobinding
+        except Exception as error:
+            raise _refusal("the model", error) from error
         self._session, self._on_host = model.session._sess, model.provider.on_host
         self._classes = onnxruntime().capi._pybind_state
         device = self._classes.OrtDevice

@@ -91,7 +91,8 @@ class HostEngine:
         try:
             lane = self.idle.pop()
         except IndexError:
-            lane = _Lane(self._setting)
+            lane = None
+        lane = lane or _Lane(self._setting)
         plan = lane.plans.get(key)
         if plan is None or plan.epoch != self._shapes.epoch:
             try:

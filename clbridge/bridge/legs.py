@@ -77,11 +77,7 @@ class DeviceLeg(Leg):
         info, nbytes, inward = info_of(queue), layout.nbytes, direction == "input"
         self.route = routes.choose(info, forced, name, direction, layout)
         self.driver_copied_bytes = 0
-        #: A device copy between the operand and a dense scratch tensor.
-        self.copy: Step | None = None
-        #: A transfer between the device and pinned memory.
-        self.transfer: Step | None = None
-        self.map: Step | None = None
+        self._inward, self._transfers, self._maps = inward, False, False
         #: The open mapping, while there is one.
         self.mapping: Any = None
         self._queue, self._scratch = queue, None
@@ -99,7 +95,6 @@ class DeviceLeg(Leg):
             )
             ends = (self._scratch._layout, layout) if inward else (layout, self._scratch._layout)
             self._copier = StridedCopy(info, f"The {direction} {name!r}", *ends)
-            self.copy = self._pack if inward else self._unpack
             self.copied_bytes += self._copier.copied_bytes
             layout = self._scratch._layout
         self._offset = layout.offset
@@ -107,7 +102,7 @@ class DeviceLeg(Leg):
         if self.route == "staged" and not hidden:
             self._pinned = staging.pinned((direction, name), nbytes)
             self.point_at(address_of(self._pinned))
-            self.transfer = self._download if inward else self._upload
+            self._transfers = True
             self.copied_bytes += nbytes
             return
         self.driver_copied_bytes = nbytes * routes.map_copies(info, layout.storage)
@@ -115,7 +110,23 @@ class DeviceLeg(Leg):
             self.point_at(layout.storage.origin + layout.offset)
         else:
             self._flags = memory.READ if inward else memory.OVERWRITE
-            self.map = self._map
+            self._maps = True
+
+    # Stored, these would be cycles, and a dropped session's memory would wait for the collector.
+
+    @property
+    def copy(self) -> Step | None:
+        """A device copy between the operand and a dense scratch tensor."""
+        return None if self._scratch is None else self._pack if self._inward else self._unpack
+
+    @property
+    def transfer(self) -> Step | None:
+        """A transfer between the device and pinned memory."""
+        return None if not self._transfers else self._download if self._inward else self._upload
+
+    @property
+    def map(self) -> Step | None:
+        return self._map if self._maps else None
 
     def _dense_memory(self, operands: list[Any]) -> Any:
         return (operands[self.index] if self._scratch is None else self._scratch).base_data

@@ -24,16 +24,20 @@ _COMMANDS = {
 }
 
 
-def main(arguments: Sequence[str] | None = None) -> int:
-    parser = argparse.ArgumentParser(
+def parser() -> argparse.ArgumentParser:
+    top = argparse.ArgumentParser(
         prog="clbridge",
         description="Run an ONNX model in the middle of an OpenCL pipeline.",
     )
-    parser.add_argument("--version", action="version", version=f"clbridge {clbridge.__version__}")
-    commands = parser.add_subparsers(dest="command", metavar="COMMAND", required=True)
+    top.add_argument("--version", action="version", version=f"clbridge {clbridge.__version__}")
+    commands = top.add_subparsers(dest="command", metavar="COMMAND", required=True)
     for name, module in _COMMANDS.items():
         module.configure(commands.add_parser(name, help=module.__doc__, description=module.__doc__))
-    options = parser.parse_args(arguments)
+    return top
+
+
+def main(arguments: Sequence[str] | None = None) -> int:
+    options = parser().parse_args(arguments)
 
     # A redirected stream on Windows has a legacy encoding, which cannot hold every file name.
     if isinstance(sys.stdout, io.TextIOWrapper):

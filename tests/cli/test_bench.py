@@ -1,16 +1,21 @@
 import itertools
+import json
 
 import onnx
 import pytest
+from PIL import Image
 
 import clbridge as cb
 from clbridge.bridge import probes
-from clbridge.cli.bench import handoff, timing
+from clbridge.cli.bench import handoff, pipeline, results, timing
+from tests.support.models import model
 
 
-def test_it_reports_every_rival(command):
-    status, out, _ = command("bench", "--sizes", "1KB,0.1mb", "--seconds", "0")
+def test_it_reports_every_rival(command, tmp_path):
+    flags = "--sizes", "1KB,0.1mb", "--seconds", "0", "--plot", tmp_path / "plot.svg"
+    status, out, _ = command("bench", *flags)
     assert status == 0
+    assert "clbridge staged" in (tmp_path / "plot.svg").read_text("utf-8")
     for name in (
         "runtime alone",
         "read-run-write  ",
@@ -23,7 +28,14 @@ def test_it_reports_every_rival(command):
 
 
 @pytest.mark.parametrize(
-    "arguments", [("--sizes", "big"), ("--sizes", "9999GB"), ("--seconds", "nan")]
+    "arguments",
+    [
+        ("--sizes", "big"),
+        ("--sizes", "9999GB"),
+        ("--seconds", "nan"),
+        ("--plot", "model.onnx"),
+        ("--size", "9"),
+    ],
 )
 def test_wrong_flags(command, arguments):
     status, out, err = command("bench", *arguments)
@@ -36,6 +48,75 @@ def test_a_rival_that_does_no_work_is_caught(queue):
     case.rivals["mapped"] = lambda: None
     with pytest.raises(cb.BridgeError, match="'mapped' gave a wrong result"):
         case.check()
+
+
+CONV = """(float[N, 3, H, W] x) => (float[N, 3, H, W] y, float[N, 3, 1, 1] z) {
+    y = Relu(x)  z = GlobalAveragePool(y) }"""
+
+
+def test_a_model_as_json_a_plot_and_a_trace(command, tmp_path):
+    onnx.save(model(CONV), path := tmp_path / "mödel $1$.onnx")
+    plot, trace = tmp_path / "plot.png", tmp_path / "trace.json"
+    flags = "--size", "32x16", "--frame-size", "64x48", "--seconds", "0", "--provider", "cpu"
+    status, out, err = command("bench", path, *flags, "--json", "--plot", plot, "--trace", trace)
+    assert status == 0, err
+    (case,) = json.loads(out)["cases"]
+    ways = {way["name"]: way for way in case["ways"]}
+    tensor = 3 * 32 * 16 * 4
+    for name, inward in (("read-run-write", 64 * 48 * 3 // 2), ("clbridge staged", tensor)):
+        assert {stage["name"]: stage["copied_bytes"] for stage in ways[name]["stages"]} == {
+            "pre-process": 0, "to the host": inward, "model": 0, "to the device": tensor + 12,
+        }  # fmt: skip
+    assert case["speedup"] == ways["read-run-write"]["seconds"] / ways[case["default"]]["seconds"]
+    assert Image.open(plot).width > 500
+
+    events = json.loads(trace.read_text())["traceEvents"]
+    tracks = {e["args"]["name"]: e["tid"] for e in events if e["name"] == "thread_name"}
+    spans = {
+        name: [e for e in events if e["ph"] == "X" and e["tid"] == t] for name, t in tracks.items()
+    }
+    assert [len(spans[name]) for name in ("kernels", "inference")] == [20, 20]
+    assert {e["args"]["bytes"] for e in spans["transfers"]} == {tensor, 12}
+    # The two clocks are aligned: a frame's kernel lies among its neighbours' runs.
+    kernels, runs = ([e["ts"] for e in spans[name]] for name in ("kernels", "inference"))
+    assert all(runs[i - 2] < kernels[i] < runs[i + 1] for i in range(2, 19))
+
+
+@pytest.mark.parametrize(
+    "graph",
+    [
+        "(int64[N] i, float[5] t) => (float[N] y, int64[1, K] z) {y = Gather(t, i) z = NonZero(t)}",
+        "(uint8[1, 8, 8, 3] x) => (uint8[1, 8, 8, 3] y) { y = Identity(x) }",
+        "(float16[1, 1, 8, 8] x) => (float16[1, 1, 8, 8] y) { y = Identity(x) }",
+    ],
+)
+def test_other_models_as_tables(command, tmp_path, graph):
+    onnx.save(model(graph), path := tmp_path / "model.onnx")
+    status, out, err = command("bench", path, "--seconds", "0")
+    assert status == 0, err
+    assert ("\npre-process " in out) == ("8, 8" in graph)
+    assert all(text in out for text in ("\nto the host ", "\nclbridge staged "))
+
+
+def test_a_way_that_gives_another_result_is_caught(queue):
+    def open_session(**keywords):
+        return cb.Session(queue, model(CONV), provider="cpu", **keywords)
+
+    source = pipeline.Source(queue, open_session().inputs, cb.PreprocessSpec(8, 8), (16, 16))
+    rivals = pipeline.Pipeline(queue, open_session, source)
+    rivals.check()
+    rivals.calls["clbridge staged"] = lambda: None
+    with pytest.raises(cb.BridgeError, match="'clbridge staged' gave another result"):
+        rivals.check()
+
+
+@pytest.mark.parametrize(
+    ("seconds", "verdict"), [(2, "LOSES here: ours is 2.00x slower"), (1.01, "draw"), (0.5, "wins")]
+)
+def test_it_says_when_clbridge_loses(seconds, verdict):
+    times = {results.ALONE: 0.1, results.PLAIN: 1, "ours": seconds}
+    case = results.Case("", "ours", [results.Way.of(name, [t], 0) for name, t in times.items()])
+    assert verdict in results.tables(case)
 
 
 def test_rivals_take_turns():

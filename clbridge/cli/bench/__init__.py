@@ -33,7 +33,7 @@ def configure(parser: argparse.ArgumentParser) -> None:
     add("--trace", type=Path, metavar="FILE", help="save a .json timeline for ui.perfetto.dev")
     add(
         "--seconds", type=numbers.seconds, metavar="S",
-        help="about how long to measure (default: 10, or 2 for each size)",
+        help="about how long to measure (default: 30, or 2 for each size)",
     )  # fmt: skip
     add(
         "--sizes", type=_sizes, metavar="LIST",
@@ -104,7 +104,7 @@ def _measure(
     source: pipeline.Source,
 ) -> Iterator[results.Case]:
     default = f"clbridge {'mapped' if info_of(queue).unified else 'staged'}"
-    seconds = (10 if options.model else 2) if options.seconds is None else options.seconds
+    seconds = (30 if options.model else 2) if options.seconds is None else options.seconds
     if options.model:
         rivals = pipeline.Pipeline(queue, functools.partial(open_session, queue), source)
         rivals.check()

@@ -32,7 +32,7 @@ def in_turns(
             call()
             while clock() < warm:
                 call()
-            stop = clock() + max(3 * pause, _BURST_SECONDS)
+            stop = clock() + max(pause, _BURST_SECONDS)
             while True:
                 start = clock()
                 call()
