@@ -43,7 +43,7 @@ class Classifier:
                     rgb = np.array(
                         ImageOps.exif_transpose(Image.open(record["source"])).convert("RGB")
                     )
-                except OSError as error:
+                except (OSError, ValueError, Image.DecompressionBombError) as error:
                     record["error"] = str(error)
                     continue
                 fmt = cb.FrameFormat("rgb", rgb.shape[1], rgb.shape[0])

@@ -6,6 +6,7 @@ that an engine which stays on the OpenCL device can take its place.
 
 from __future__ import annotations
 
+import threading
 import time
 from collections.abc import Callable
 from typing import Any, TypeAlias
@@ -16,7 +17,7 @@ from clbridge.bridge.binding import Binding
 from clbridge.bridge.plan import Call, Plan, Produced, Setting
 from clbridge.bridge.routes import Transfer
 from clbridge.bridge.staging import Staging
-from clbridge.bridge.state import State
+from clbridge.bridge.state import Carry
 from clbridge.opencl import tracing
 from clbridge.opencl.tensor import Tensor
 
@@ -37,29 +38,36 @@ class _Lane:
 
 
 class Flight:
-    """A run whose inputs have reached the host. It must end in ``receive`` or ``abandon``."""
+    """A run in three steps. It must end in ``receive`` or ``abandon``."""
 
     def __init__(
-        self, engine: HostEngine, key: CallKey, operands: list[Any], wait: list[cl.Event]
+        self,
+        engine: HostEngine,
+        key: CallKey,
+        operands: list[Any],
+        wait: list[cl.Event],
+        state: Carry | None,
     ) -> None:
-        self._engine, self._operands, self._wait = engine, operands, wait
-        self._lane, self._plan = engine.take(key)
+        self._engine, self._operands, self._wait, self._state = engine, operands, wait, state
         self._produced: Produced | None = None
-        self._open = True
-        try:
-            self._plan.send(operands, wait)
-        except BaseException:
-            self.abandon()
-            raise
+        self._open, self._wanted, self._inferring = True, True, threading.Lock()
+        self._lane, self._plan = engine.take(key)
 
-    def infer(self, state: State | None) -> None:
-        start = time.perf_counter()
-        self._produced = self._plan.infer(state)
-        if tracing.tracer:
-            tracing.tracer.inference(start, time.perf_counter())
+    def send(self) -> None:
+        self._plan.send(self._operands, self._wait)
+
+    def infer(self) -> None:
+        """Run the model, on any thread."""
+        with self._inferring:
+            if self._wanted:
+                start = time.perf_counter()
+                self._produced = self._plan.infer(self._state)
+                if tracing.tracer:
+                    tracing.tracer.inference(start, time.perf_counter())
 
     def interrupt(self) -> None:
-        """Make ``infer`` fail at its next node, from another thread."""
+        """Keep the model from starting, or make it fail at its next node."""
+        self._wanted = False
         if self._open:
             self._lane.binding.options.terminate = True
 
@@ -70,13 +78,15 @@ class Flight:
         return results
 
     def abandon(self) -> None:
-        if self._open:
-            self._plan.abandon()
-            self._lane.binding.options.terminate = False
-            self._close()
+        self._wanted = False
+        with self._inferring:  # The model must not lose its memory while it runs.
+            if self._open:
+                self._plan.abandon()
+                self._lane.binding.options.terminate = False
+                self._close()
 
     def _close(self) -> None:
-        self._open, self._operands, self._produced = False, [], None
+        self._open, self._operands, self._produced, self._state = False, [], None, None
         self._engine.idle.append(self._lane)
 
 
@@ -106,7 +116,7 @@ class HostEngine:
         return lane, plan
 
     def run(
-        self, key: CallKey, operands: list[Any], wait: list[cl.Event], state: State | None
+        self, key: CallKey, operands: list[Any], wait: list[cl.Event], state: Carry | None
     ) -> dict[str, Tensor]:
         """A whole flight at once, without the microsecond that its object costs."""
         lane, plan = self.take(key)
@@ -121,5 +131,7 @@ class HostEngine:
         finally:
             self.idle.append(lane)
 
-    def start(self, key: CallKey, operands: list[Any], wait: list[cl.Event]) -> Flight:
-        return Flight(self, key, operands, wait)
+    def flight(
+        self, key: CallKey, operands: list[Any], wait: list[cl.Event], state: Carry | None
+    ) -> Flight:
+        return Flight(self, key, operands, wait, state)

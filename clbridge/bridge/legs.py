@@ -40,6 +40,7 @@ class Leg:
 
     def point_at(self, address: int) -> None:
         if address != self._address:
+            self._address = -1  # An interrupt must not leave the old address beside the new value.
             self.value = value_at(address, self.layout.shape, self.layout.dtype)
             self._address = address
 
@@ -166,8 +167,8 @@ class DeviceLeg(Leg):
         return event
 
     def unmap(self, wait: memory.Wait) -> cl.Event:
-        event: cl.Event = self.mapping.release(self._queue, wait)
-        self.mapping = None
+        mapping, self.mapping = self.mapping, None  # First: to release it twice would abort.
+        event: cl.Event = mapping.release(self._queue, wait)
         if tracing.tracer:
             tracing.tracer.command("unmap", self.layout.nbytes, event)
         return event

@@ -19,7 +19,7 @@ from clbridge.bridge.legs import DeviceLeg, HostLeg, Leg, Step
 from clbridge.bridge.loading import Model
 from clbridge.bridge.shapes import OutputShapes
 from clbridge.bridge.staging import Staging
-from clbridge.bridge.state import State
+from clbridge.bridge.state import Carry
 from clbridge.bridge.unbound import Forwarded, store
 from clbridge.errors import BridgeError
 from clbridge.hardware.runtime import message
@@ -192,14 +192,14 @@ class Plan:
         for repacked in self._repacked:
             repacked.pack(operands)
 
-    def infer(self, state: State | None) -> Produced | None:
+    def infer(self, state: Carry | None) -> Produced | None:
         """Run the model. Returns what there is besides the bound outputs, if anything."""
         try:
             if state is not None:
-                with state._lock:
-                    loose = self._loose | state._outputs
-                    values, repeated = self._attempt([*self._inputs, *state._inputs], loose)
-                    return Produced(values, repeated, state._advance(values))
+                with state.lock:
+                    loose = self._loose | state.outputs
+                    values, repeated = self._attempt([*self._inputs, *state.inputs], loose)
+                    return Produced(values, repeated, state.advance(values))
             if not (self._outputs or self._loose):
                 return None
             values, repeated = self._attempt(self._inputs, self._loose)
@@ -308,7 +308,6 @@ class Plan:
             if leg.mapping is not None:
                 with contextlib.suppress(cl.Error):
                     leg.unmap(None).wait()
-                leg.mapping = None
 
 
 def _new_layout(info: QueueInfo, shape: Shape, dtype: DType, svm: bool) -> Layout:

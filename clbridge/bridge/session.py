@@ -146,7 +146,7 @@ class Session:
                 key, operands, wait = self._operands.gather_with(
                     inputs, out, wait_for, state, False
                 )
-            return self._engine.run(key, operands, wait, state)
+            return self._engine.run(key, operands, wait, state._carry if state else None)
         except cl.Error as error:
             raise queues.driver_error("running the model", error) from error
 
@@ -179,15 +179,12 @@ class Session:
         if state is not None:
             self._operands.links_of(state)
 
-        def start(inputs: Inputs) -> Flight:
-            try:
-                queues.release_finished()
-                call = self._operands.gather_with(inputs, None, None, state, bool(copy))
-                return self._engine.start(*call)
-            except cl.Error as error:
-                raise queues.driver_error("streaming", error) from error
+        def plan(inputs: Inputs) -> Flight:
+            queues.release_finished()
+            call = self._operands.gather_with(inputs, None, None, state, bool(copy))
+            return self._engine.flight(*call, state._carry if state else None)
 
-        return streaming.stream(start, iter(frames), depth, state)
+        return streaming.stream(plan, iter(frames), depth)
 
     def __repr__(self) -> str:
         signature = self._model.signature

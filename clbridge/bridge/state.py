@@ -45,33 +45,55 @@ class State:
             for name, output in self._links
         }
         self._outputs = {output: device_of(model, output) for output in links.values()}
-        self._lock = threading.Lock()
-        self._inputs: list[_Carried] = []
         self.reset()
 
     def __del__(self) -> None:
-        if "_inputs" in vars(self):
-            with self._model.lock:  # A device's memory must go before the session that gave it.
-                self._inputs.clear()
+        if "_carry" in vars(self):
+            with self._model.lock:  # This may be the last reference to the session.
                 vars(self).clear()
 
     def reset(self) -> None:
-        """Go back to the initial values, as at a cut to another scene."""
-        with self._lock, self._model.lock:
-            self._inputs[:] = (
-                _Carried(name, value_at(address_of(array), array.shape, array.dtype), True)
-                for name, array in self._initial.items()
-            )
+        """Go back to the initial values, from the next frame that is taken: as at a new scene."""
+        self._carry = Carry(self._model, self._links, self._initial, self._outputs)
 
-    def _advance(self, produced: dict[str, Any]) -> list[Transfer]:
+    def __repr__(self) -> str:
+        return f"<clbridge state: {', '.join(f'{o} -> {i}' for i, o in self._links)}>"
+
+
+class Carry:
+    """A state's values from one reset to the next. Frames that are in flight keep theirs."""
+
+    def __init__(
+        self,
+        model: Model,
+        links: tuple[tuple[str, str], ...],
+        initial: dict[str, NDArray[Any]],
+        outputs: dict[str, Any],
+    ) -> None:
+        self._model, self._links, self._initial = model, links, initial
+        #: The device on which each output is to stay, or None for the host.
+        self.outputs = outputs
+        self.lock = threading.Lock()
+        self.inputs = [
+            _Carried(name, value_at(address_of(array), array.shape, array.dtype), True)
+            for name, array in initial.items()
+        ]
+
+    def __del__(self) -> None:
+        if "inputs" in vars(self):
+            with self._model.lock:  # A device's memory must go before the session that gave it.
+                self.inputs.clear()
+                vars(self).clear()
+
+    def advance(self, produced: dict[str, Any]) -> list[Transfer]:
         """Take the next values out of a run's outputs. Returns the records of both ends."""
         records = []
         with self._model.lock:
-            for carried, (_, output) in zip(self._inputs, self._links, strict=True):
+            for carried, (_, output) in zip(self.inputs, self._links, strict=True):
                 records.append(self._record(carried.name, "input", carried))
-                carried.value, carried.on_host = produced[output], self._outputs[output] is None
+                carried.value, carried.on_host = produced[output], self.outputs[output] is None
                 records.append(self._record(output, "output", carried))
-            for output in self._outputs:
+            for output in self.outputs:
                 del produced[output]
         return records
 
@@ -79,9 +101,6 @@ class State:
         nbytes = math.prod(carried.value.shape()) * self._initial[carried.name].itemsize
         crosses = carried.on_host and not self._model.provider.on_host
         return Transfer(name, "state", nbytes, 0, 0, nbytes * crosses, direction)
-
-    def __repr__(self) -> str:
-        return f"<clbridge state: {', '.join(f'{o} -> {i}' for i, o in self._links)}>"
 
 
 def _linked(model: Model, name: str, output: str) -> TensorInfo:

@@ -1,21 +1,25 @@
 """Running the model on one frame while the caller's thread moves its neighbours.
 
 Every OpenCL call stays on the caller's thread and queue. Only inference has a thread of its own.
+
+Ctrl-C can strike between any two lines of the caller's thread. So the two talk through queues
+that are written in C: an executor's own locks can be left held.
 """
 
 from __future__ import annotations
 
+import atexit
 import collections
+import contextlib
+import queue
 import threading
 from collections.abc import Callable, Generator, Iterator
-from concurrent.futures import Future, ThreadPoolExecutor, wait
 from typing import Any
 
 import pyopencl as cl
 
 from clbridge.bridge.engine import Flight
-from clbridge.bridge.state import State
-from clbridge.opencl import queues
+from clbridge.opencl.queues import driver_error
 from clbridge.opencl.tensor import Tensor
 
 # On Windows, Ctrl-C does not end a wait for a lock.
@@ -23,78 +27,95 @@ _PATIENCE = 0.1
 
 
 class _Pipeline:
-    def __init__(self, state: State | None) -> None:
+    def __init__(self, plan: Callable[[Any], Flight]) -> None:
+        self._plan = plan
         self._flights: collections.deque[Flight] = collections.deque()
-        self._futures: collections.deque[Future[None]] = collections.deque()
-        self._state, self._failed = state, False
-        self._worker: threading.Thread | None = None
-        # Python joins an executor's thread at exit, so no run outlives ONNX Runtime.
-        self._pool = ThreadPoolExecutor(1, "clbridge-stream")
+        #: How many of them have gone to the worker. After a failure, the last one may not have.
+        self.pending = 0
+        self._todo: queue.SimpleQueue[Flight | None] = queue.SimpleQueue()
+        self._outcomes: queue.SimpleQueue[BaseException | None] = queue.SimpleQueue()
+        self._orphaned = False
+        self.worker = threading.Thread(target=self._work, name="clbridge-stream", daemon=True)
 
-    def __len__(self) -> int:
-        return len(self._futures)
+    def add(self, inputs: Any) -> None:
+        try:
+            self._flights.append(self._plan(inputs))  # Before anything is mapped.
+            self._flights[-1].send()
+        except cl.Error as error:
+            raise driver_error("streaming", error) from error
+        self._todo.put(self._flights[-1])
+        self.pending += 1
 
-    def add(self, flight: Flight) -> None:
-        self._flights.append(flight)
-        self._futures.append(self._pool.submit(self._infer, flight))
-
-    def _infer(self, flight: Flight) -> None:
-        self._worker = threading.current_thread()
-        if not self._failed:
-            try:
-                flight.infer(self._state)
-            except BaseException:
-                self._failed = True  # Later frames must not touch the state.
-                raise
+    def _work(self) -> None:
+        try:
+            for flight in iter(self._todo.get, None):
+                flight.infer()
+                self._outcomes.put(None)
+        except BaseException as error:  # Later frames are not run: they would touch the state.
+            self._outcomes.put(error)
+        if self._orphaned:
+            self._abandon()
 
     def oldest(self) -> dict[str, Tensor]:
-        future = self._futures.popleft()
-        while not future.done():
-            wait([future], _PATIENCE)
-        try:
-            future.result()
-        finally:
-            del future  # It holds the error, whose traceback holds this frame.
+        outcome: list[BaseException | None] = []
+        while not outcome:
+            with contextlib.suppress(queue.Empty):
+                outcome.append(self._outcomes.get(timeout=_PATIENCE))
+        if outcome[0] is not None:
+            raise outcome.pop()  # type: ignore[misc]
         try:
             results = self._flights[0].receive()
         except cl.Error as error:
-            raise queues.driver_error("streaming", error) from error
+            raise driver_error("streaming", error) from error
         self._flights.popleft()
+        self.pending -= 1
         return results
 
     def close(self) -> None:
-        for future in self._futures:
-            future.cancel()
+        self._todo.put(None)
         for flight in self._flights:
             flight.interrupt()
-        if threading.current_thread() is self._worker:  # The garbage collector may run anywhere.
-            self._pool.submit(self._abandon)
-            self._pool.shutdown(wait=False)
-        else:
-            self._pool.shutdown()
+        # The garbage collector may drop a stream on any thread.
+        self._orphaned = threading.current_thread() is self.worker
+        if not self._orphaned:
             self._abandon()
+            if self.worker.is_alive():
+                self.worker.join()
+        _open.discard(self)
 
     def _abandon(self) -> None:
         while self._flights:
             self._flights.popleft().abandon()
 
 
+_open: set[_Pipeline] = set()
+
+
+@atexit.register
+def _close_all() -> None:
+    """No model may be running when Python takes its memory, and ONNX Runtime, away."""
+    for pipeline in list(_open):
+        pipeline.close()
+
+
 def stream(
-    start: Callable[[Any], Flight], source: Iterator[Any], depth: int, state: State | None
+    plan: Callable[[Any], Flight], source: Iterator[Any], depth: int
 ) -> Generator[dict[str, Tensor], None, None]:
-    pipeline, failures = _Pipeline(state), []
+    pipeline, failures = _Pipeline(plan), []
     try:
+        _open.add(pipeline)
+        pipeline.worker.start()
         while True:
             try:
-                pipeline.add(start(next(source)))
+                pipeline.add(next(source))
             except StopIteration:
                 break
             except Exception as error:  # It belongs after the results of the frames before it.
                 failures.append(error)
                 break
-            if len(pipeline) == depth:
+            if pipeline.pending == depth:
                 yield pipeline.oldest()
-        while pipeline:
+        while pipeline.pending:
             yield pipeline.oldest()
         if failures:
             raise failures.pop()

@@ -50,7 +50,13 @@ def decode(path: Path, note: Callable[[str], None]) -> NDArray[np.uint8]:
                 # A camera's JPEG may hold a second picture, which is only a preview.
                 if image.format != "MPO" and getattr(image, "is_animated", False):
                     note(f"{path} has several pictures, of which only the first is read.")
-                return _to_rgb(operations.exif_transpose(image))
+
+                def deep(white: int) -> None:
+                    note(f"{path} has 32-bit samples: taking {white} for white.")
+
+                # Pillow widens the 16 bits of these two.
+                known = image.format in ("PNG", "PPM") and image.mode != "F"
+                return _to_rgb(operations.exif_transpose(image), None if known else deep)
     except pillow.DecompressionBombError:
         raise ValueError(_TOO_LARGE) from None
     except pillow.UnidentifiedImageError:
@@ -70,12 +76,15 @@ def from_array(array: NDArray[Any]) -> NDArray[np.uint8]:
     return _to_rgb(_pillow().fromarray(array[..., 0] if array.shape[2:] == (1,) else array))
 
 
-def _to_rgb(image: Any) -> NDArray[np.uint8]:
+def _to_rgb(image: Any, deep: Callable[[int], None] | None = None) -> NDArray[np.uint8]:
     pillow = _pillow()
     # Pillow's own conversion would clip these at 255, and not scale them.
     if image.mode.startswith(("I", "F")):
         values = np.nan_to_num(np.asarray(image, np.float32))
-        white = 65535 if image.mode != "F" else 1 if values.max() <= 1 else 255
+        white = 65535
+        if not image.mode.startswith("I;16") and deep:  # Nothing says what is white in 32 bits.
+            white = next((n for n in (1, 255) if values.max() <= 2 * n), white)
+            deep(white)
         image = pillow.fromarray(np.rint(np.clip(values / white, 0, 1) * 255).astype(np.uint8))
     if image.mode == "CMYK" and image.info.get("icc_profile"):  # Inks mean little without it.
         cms = _pillow("ImageCms")

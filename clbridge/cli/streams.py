@@ -1,4 +1,4 @@
-"""Keeping standard output for what a program will parse."""
+"""Keeping other libraries from printing over what a command has to say."""
 
 from __future__ import annotations
 
@@ -7,6 +7,10 @@ import os
 import sys
 from collections.abc import Iterator
 from typing import TextIO
+
+from clbridge.hardware.runtime import onnxruntime
+
+_ERRORS_ONLY = 3
 
 
 @contextlib.contextmanager
@@ -21,3 +25,8 @@ def private_stdout() -> Iterator[TextIO]:
             os.dup2(2, 1)
         with contextlib.redirect_stdout(sys.stderr):
             yield out
+
+
+def quiet_runtime() -> None:
+    """Some models draw hundreds of warnings from ONNX Runtime, which would bury our own."""
+    onnxruntime().set_default_logger_severity(_ERRORS_ONLY)

@@ -100,7 +100,7 @@ def describe(memory: Memory | None, *, fine_grained: bool = False) -> Storage:
 def describe_new(buffer: cl.Buffer, context: int, size: int, flags: int) -> None:
     """Spare ``describe`` its queries for a plain buffer that has just been made."""
     notes = buffer.__dict__
-    name = notes["_clbridge_space"] = spaces.Name(buffer.int_ptr, size)
+    name = notes["_clbridge_space"] = spaces.new_name(buffer.int_ptr, size)
     notes["_clbridge"] = _storage(context, size, flags, name.number, 0, False, False, False)
 
 

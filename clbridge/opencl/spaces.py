@@ -8,33 +8,61 @@ take their names over from those of the same size that have gone.
 from __future__ import annotations
 
 import itertools
+import threading
 import weakref
 
 _MAX_SIZES = 1024
-
-_unused = itertools.count(-1, -1)  # No handle is negative.
-_free: dict[int, list[int]] = {}
-_held: weakref.WeakValueDictionary[int, Name] = weakref.WeakValueDictionary()
 
 
 class Name:
     """Every Python object for the buffer, or for a part of it, must hold this."""
 
-    __slots__ = ("__weakref__", "_free", "number")
+    __slots__ = ("__weakref__", "number")
+    number: int
 
-    def __init__(self, handle: int, size: int) -> None:
-        if len(_free) > _MAX_SIZES:
-            _free.clear()
-        self._free = _free.setdefault(size, [])
-        try:
-            self.number = self._free.pop()
-        except IndexError:
-            self.number = next(_unused)
-        _held[handle] = self
 
-    def __del__(self) -> None:
-        self._free.append(self.number)
+class _Entry(weakref.ref[Name]):
+    __slots__ = ("handle", "number")
+    handle: int
+    number: int
+
+
+_lock = threading.RLock()
+_unused = itertools.count(-1, -1)  # No handle is negative.
+_entries: dict[int, _Entry] = {}
+_free: dict[int, list[_Entry]] = {}
+
+
+def new_name(handle: int, size: int) -> Name:
+    with _lock:
+        return _new_name(handle, size)
+
+
+def _new_name(handle: int, size: int) -> Name:
+    if len(_free) > _MAX_SIZES:
+        _free.clear()
+        for entry in list(_entries.values()):
+            _forget(entry)
+    name, free = Name(), _free.setdefault(size, [])
+    old = free.pop() if free else None
+    if old is not None and hasattr(old, "number"):  # An interrupt may leave one half made.
+        name.number = old.number
+        _forget(old)
+    else:
+        name.number = next(_unused)
+    # The callback is C. In a finaliser that is Python, a Ctrl-C would be swallowed.
+    entry = _Entry(name, free.append)
+    entry.handle, entry.number = handle, name.number
+    _entries[handle] = entry
+    return name
+
+
+def _forget(entry: _Entry) -> None:
+    # Its handle may be another buffer's by now.
+    if entry() is None and _entries.get(entry.handle) is entry:
+        del _entries[entry.handle]
 
 
 def name_of(handle: int) -> Name | None:
-    return _held.get(handle)
+    entry = _entries.get(handle)
+    return None if entry is None else entry()

@@ -5,6 +5,7 @@ from __future__ import annotations
 import contextlib
 import functools
 import math
+import operator
 from collections.abc import Iterator
 from typing import Any, Literal, NoReturn, Self
 
@@ -32,7 +33,6 @@ from clbridge.opencl.layout import (
 )
 from clbridge.opencl.strided import StridedCopy
 
-_PLAIN = frozenset([slice, int, type(None), type(Ellipsis)])
 _MAP_FLAGS = {"r": memory.READ, "w": memory.WRITE, "rw": memory.READ | memory.WRITE}
 
 
@@ -72,12 +72,11 @@ class Tensor(Array):
     def __getitem__(self, index: Any) -> Self:
         # Array's own takes longer than a launch, and gives a slice such as [4:2] two elements.
         parts = index if type(index) is tuple else (index,)
-        key = tuple([(p.start, p.stop, p.step) if type(p) is slice else p for p in parts])
-        if (
-            self.queue is None
-            or self.allocator is not None
-            or not _PLAIN.issuperset(map(type, parts))
-        ):
+        try:
+            key = tuple([_hashable(part) for part in parts])
+        except TypeError:  # An array of indices, or a mistake.
+            key = None
+        if key is None or self.queue is None or self.allocator is not None:
             return super().__getitem__(index)  # type: ignore[no-any-return, no-untyped-call]
         view = with_layout(self.queue, self.base_data, sliced(self._layout, key), self.events)
         view._lease = self._lease
@@ -268,6 +267,14 @@ class Tensor(Array):
         return capsules.export(
             (buffer, tensor), handle, device, layout, max_version, copied=tensor is not self
         )
+
+
+def _hashable(part: Any) -> Any:
+    if type(part) is slice:
+        return tuple(
+            [n if n is None else operator.index(n) for n in (part.start, part.stop, part.step)]
+        )
+    return part if part is None or part is Ellipsis else operator.index(part)
 
 
 def _refusing_read_only(method: Any) -> Any:

@@ -1,5 +1,7 @@
 import _thread
 import itertools
+import linecache
+import sys
 import threading
 
 import numpy as np
@@ -9,13 +11,14 @@ from numpy.testing import assert_allclose
 
 import clbridge as cb
 from clbridge.bridge.binding import Binding
+from clbridge.bridge.engine import Flight
 from tests.support import machine
 from tests.support.memory import F, buffer_of, tensor_of
 from tests.support.models import NONZERO, model, unary
 
 NEG = unary("Neg", "float[4]")
 GATHER = model("(float[4] x, int64[1] i) => (float[1] y) { y = Gather(x, i) }")
-SUM = model("(float[4] x, float[4] h) => (float[4] y, float[4] n) { n = Add(x, h) y = Neg(n) }")
+SUM = model("(float[N] x, float[N] h) => (float[N] y, float[N] n) { n = Add(x, h) y = Neg(n) }")
 PATIENCE = 60  # Only a failing test waits this long.
 
 
@@ -92,15 +95,14 @@ def test_inference_overlaps_its_neighbours_kernels_and_transfers(queue, route, m
             log.append("inferred 1")
         return real(*arguments)
 
-    def start(*arguments, real=session._engine.start):
-        flight = real(*arguments)
+    def send(flight, real=Flight.send):
+        real(flight)
         if "read 0" in log and not sent.is_set():
             log.append("sent 2")
             sent.set()
-        return flight
 
     monkeypatch.setattr(Binding, "run", run)
-    monkeypatch.setattr(session._engine, "start", start)
+    monkeypatch.setattr(Flight, "send", send)
     pictures = (buffer_of(queue, np.roll(np.uint8([0, 9, 9, 9]), i)) for i in range(3))
     source = (preprocess(picture, cb.FrameFormat("gray", 4, 1)) for picture in pictures)
     for outputs in session.stream(source):
@@ -164,6 +166,41 @@ def test_a_clean_stop(either_queue, route, how, monkeypatch):
     assert firsts(session.stream(inputs[:5], depth=4)) == [0, -1, -2, -3, -4]
 
 
+@pytest.mark.unguarded
+@pytest.mark.parametrize("copy", [True, False])
+def test_ctrl_c_at_every_line(queue, copy):
+    session, x = cb.Session(queue, NEG, provider="cpu", route="mapped"), frame(queue, 1)
+    firsts(session.stream([x] * 2, copy=copy))
+    # Not while it cleans up: that would take a second Ctrl-C.
+    files = ("streaming.py", "engine.py", "plan.py", "legs.py", "spaces.py")
+    for line in itertools.count():
+        countdown = itertools.count(line, -1)
+
+        def trace(code, event, _, countdown=countdown):
+            if not code.f_code.co_filename.endswith(files) or code.f_code.co_name == "close":
+                return None
+            # Python takes no signal on entering a block, but traces a line there.
+            source = linecache.getline(code.f_code.co_filename, code.f_lineno).split()
+            exposed = event == "line" and source[0] not in ("with", "try:", "pipeline.close()")
+            if exposed and next(countdown) == 0:
+                raise KeyboardInterrupt
+            return trace
+
+        before = sys.gettrace()
+        try:
+            sys.settrace(trace)
+            list(session.stream([x] * 2, copy=copy))
+            break
+        except KeyboardInterrupt:
+            pass
+        finally:
+            sys.settrace(before)
+        queue.finish()
+        assert x.base_data.map_count == 0, line
+        assert firsts(session.stream([x] * 2, copy=copy)) == [-1, -1]
+    assert line > 100
+
+
 def test_shapes_that_depend_on_the_data(queue, route):
     values, x = ([1, 0, 0], [0, 1, 0], [0, 0, 1], [1, 1, 0], [0, 0, 0]), np.zeros(3, "f")
     source = (np.copyto(x, v) or x for v in values)
@@ -174,9 +211,10 @@ def test_shapes_that_depend_on_the_data(queue, route):
 @pytest.mark.providers
 def test_with_a_state_on_each_provider(queue, provider):
     session = cb.Session(queue, SUM, provider=provider)
-    x, state = frame(queue, 0), session.state({"h": "n"})
-    source = (x.fill(float(i)) for i in range(8))
-    assert_allclose(firsts(session.stream(source, depth=3, state=state)), -np.cumsum(range(8)))
+    x, state = frame(queue, 0), session.state({"h": "n"}, {"h": np.zeros(4, "f")})
+    source = ((i == 5 and state.reset()) or x.fill(float(i)) for i in range(8))
+    sums = [0, 1, 3, 6, 10, 5, 11, 18]
+    assert_allclose(firsts(session.stream(source, depth=8, state=state)), np.negative(sums))
 
 
 def test_wrong_arguments_are_refused_at_once(queue):

@@ -98,6 +98,14 @@ def test_other_models_as_tables(command, tmp_path, graph):
     assert all(text in out for text in ("\nto the host ", "\nclbridge staged "))
 
 
+def test_a_size_holds_without_a_frame(command, tmp_path):
+    onnx.save(model(CONV), path := tmp_path / "model.onnx")
+    assert (
+        "[1, 3, 4, 8] through"
+        in command("bench", path, "--no-frame", "--size=8x4", "--seconds=0")[1]
+    )
+
+
 def test_a_way_that_gives_another_result_is_caught(queue):
     def open_session(**keywords):
         return cb.Session(queue, model(CONV), provider="cpu", **keywords)

@@ -94,8 +94,12 @@ def test_grey_pictures(run):
     Image.fromarray(grey).save("8.png")
     Image.fromarray(grey * np.uint16(257)).save("16.tiff")
     Image.fromarray(grey).convert("LA").save("no extension", "PNG")
-    status, records, _ = run("8.png", "16.tiff", "no extension", "-o", ".")
-    assert (status, len(records)) == (0, 3)
+    Image.fromarray(grey.astype("i4")).save("32.tiff")
+    overshooting = grey / np.float32(255)
+    overshooting[0, 32] = 1.02
+    Image.fromarray(overshooting).save("float.tif")
+    status, records, err = run("8.png", "*.tif*", "no extension", "-o", ".")
+    assert (status, len(records), err.count("for white")) == (0, 5, 2)
     for record in records:
         assert_allclose(received(record), COLOURS[..., [0, 0, 0]], atol=1e-3)
 
@@ -160,7 +164,12 @@ def test_broken_files_are_named_and_stop_no_other(run):
     noise = list(np.random.default_rng(0).integers(0, 255, (20, 32, 48, 3), np.uint8))
     whole = {
         ending: write_video(Path(f"whole.{ending}"), noise, "libx264", **options).read_bytes()
-        for ending, options in (("mp4", {"movflags": "frag_keyframe"}), ("mkv", {}), ("mov", {}))
+        for ending, options in (
+            ("mp4", {"movflags": "frag_keyframe"}),
+            ("mkv", {}),
+            ("mov", {}),
+            ("avi", {}),
+        )
     }
     np.save("objects.npy", np.array([{}]), allow_pickle=True)
     np.save("shape.npy", np.zeros(5))
@@ -183,8 +192,9 @@ def test_broken_files_are_named_and_stop_no_other(run):
     status, records, err = run(*broken, "good.png", "-o", "out")
     assert (status, [r["source"] for r in records if "frame" not in r]) == (1, ["good.png"])
     for name, (_, cause) in broken.items():
-        (line,) = (line for line in err.splitlines() if line.startswith(f"clbridge run: {name}"))
-        assert cause in line
+        lines = [line for line in err.splitlines() if line.startswith(f"clbridge run: {name}")]
+        assert cause in lines[-1]
+        assert name[:3] != "cut" or lines[-1].startswith(f"clbridge run: {name}: ")
     assert os.listdir("out") == ["good.raw.npz"]
 
 
@@ -211,6 +221,7 @@ def test_results_replace_no_input_and_not_one_another(run):
             [0, 1, 2, 3],
         )
         assert [Path(name).read_bytes() for name in names] == before
+    assert len(run(".", "-o", ".", "--force", task="image")[1]) == 2, "results are no inputs"
     status, records, err = run(*names, "-o", ".", task="image")
     assert (status, records, "--force" in err) == (1, [], True)
 

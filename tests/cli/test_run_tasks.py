@@ -39,8 +39,9 @@ def run(command, tmp_path, monkeypatch):
 def test_classify(run):
     Path("names.txt").write_text("\n".join(NAMES), "utf-8")
     means = np.float32([187.5, 7.5, 138.75]) / 255
-    record = run(MEANS, "classify", "--labels", "names.txt")
-    shares = np.exp(means) / np.exp(means).sum()
+    assert run(MEANS, "classify")["top"][0]["score"] == pytest.approx(means[0])
+    record = run(MEANS, "classify", "--labels", "names.txt", "--std", "0.5")
+    shares = np.exp(2 * means) / np.exp(2 * means).sum()
     assert record == {
         "source": "photo.png",
         "top": [
@@ -112,6 +113,10 @@ def test_an_ultralytics_export_brings_its_names(run):
     ("graph", "right"),
     [
         ("(float[1, 3, 16, 16] x) => (float[1, 3, 16, 16] y) { y = Relu(x) }", 2),
+        (
+            "(float[1, 3, 16, 16] x) => (float[1, 16, 16, 3] y) {y = Transpose<perm=[0,2,3,1]>(x)}",
+            2,
+        ),
         ("(uint8[1, 16, 16, 3] x) => (uint8[1, 16, 16, 3] y) { y = Identity(x) }", 2),
         ("(float[1, 3, 16, 16] x) => (int64[1, 1, 16, 16] y) { y = ArgMax<axis = 1>(x) }", 2),
         (
@@ -167,6 +172,12 @@ def test_a_config_file_in_utf_16(run):
         (MEANS, "classify", ["-o", "two.txt"], "not a folder"),
         (MEANS, "classify", ["--provider", "acl"], "not installed"),
         (unary("Neg", "float[1, 3, 8, 8]"), "classify", [], "one score a class"),
+        (
+            "(float[1, 1, 1, 2] x) => (int64 y) {s = Squeeze(x) y = ArgMax<keepdims=0>(s)}",
+            "classify",
+            [],
+            "class itself",
+        ),
         (unary("Neg", "float[1, 3, H, W]"), "raw", [], "Pass --size"),
         (unary("Neg", "float[4, 3, 8, 8]"), "raw", [], "batches of exactly 4"),
         ("(float a, float b) => (float y) { y = Add(a, b) }", "raw", [], "feeds one input"),
@@ -186,10 +197,11 @@ def test_mistakes(run, graph, task, flags, message):
         "\r".join(f"{name} " for name in NAMES),
         "\n".join(f'{index},"{name}"' for index, name in enumerate(NAMES)),
         "\n".join(f"{index}\t{name}" for index, name in enumerate(NAMES)),
+        "id;name\n;\n" + "".join(f'"{i}";"{name}";\n\n' for i, name in enumerate(NAMES)) + ";;",
         json.dumps({"id2label": dict(reversed(list(enumerate(NAMES))))}, ensure_ascii=False),
         repr(dict(enumerate(NAMES))),
     ],
-    ids=["CRLF", "CR", "CSV", "tabs", "Hugging Face", "Python"],
+    ids=["CRLF", "CR", "CSV", "tabs", "spreadsheet", "Hugging Face", "Python"],
 )
 def test_label_files(tmp_path, text, encoding):
     (tmp_path / "labels").write_bytes(text.encode(encoding))
@@ -199,3 +211,6 @@ def test_label_files(tmp_path, text, encoding):
 def test_labels_that_only_look_numbered(tmp_path):
     (tmp_path / "labels").write_text("10 km/h\n\n30 km/h\n")
     assert labels.read(tmp_path / "labels") == ["10 km/h", "", "30 km/h"]
+    (tmp_path / "labels").write_text("0,a\n1,b\n3,d\n")
+    with pytest.raises(ValueError, match="line 3 is '3,d', where class 2"):
+        labels.read(tmp_path / "labels")

@@ -43,7 +43,7 @@ def test_more_axes_than_the_kernel_has(queue):
     "index",
     [
         np.s_[1], np.s_[-1, ::-2], np.s_[..., 1:], np.s_[:, None, 2], np.s_[2:1], np.s_[1, 2, 3],
-        np.s_[None, ..., 9:], np.s_[np.int64(1) :],
+        np.s_[None, ..., 9:], np.s_[np.int64(1), 4 : np.array(2)],
     ],
 )  # fmt: skip
 def test_slicing_is_numpys(queue, index):

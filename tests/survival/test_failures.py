@@ -80,7 +80,12 @@ class Saboteur:
 @pytest.mark.parametrize("route", ["auto", "staged"])
 @pytest.mark.parametrize(
     ("way", "error"),
-    [("run", cb.BridgeError), ("stream", cb.BridgeError), ("run", KeyboardInterrupt)],
+    [
+        ("run", cb.BridgeError),
+        ("stream", cb.BridgeError),
+        ("overlapped", cb.BridgeError),
+        ("run", KeyboardInterrupt),
+    ],
 )
 def test_a_failure_at_each_call(either_queue, monkeypatch, route, way, error):
     queue, saboteur = either_queue, Saboteur(monkeypatch, either_queue, error)
@@ -100,7 +105,7 @@ def test_a_failure_at_each_call(either_queue, monkeypatch, route, way, error):
     def call(session):
         if way == "run":
             return session.run(inputs, out=out)
-        return list(session.stream([inputs] * 2, copy=False))[-1]
+        return list(session.stream([inputs] * 2, depth=1 + (way == "overlapped"), copy=False))[-1]
 
     monkeypatch.setattr(memory, "map_range", remember)
     for number in itertools.count():
@@ -124,7 +129,8 @@ def test_a_failure_at_each_call(either_queue, monkeypatch, route, way, error):
             "y": [3, 0, 9, 12], "z": [-3, 0, -9, -12], "n": [[0, 2, 3]], "a": [1, 0, 3, 4],
         }, where  # fmt: skip
         buffers.clear()
-    assert set(saboteur.struck) >= {
+    # Where two threads make the calls, their numbers differ from one try to the next.
+    assert way == "overlapped" or set(saboteur.struck) >= {
         "allocate", "enqueue_map_buffer", "unmap", "enqueue_copy", "__call__", "wait", "io_binding",
         "bind_ortvalue_input", "run_with_iobinding", "get_outputs", "clear_binding_inputs",
     }  # fmt: skip

@@ -10,19 +10,21 @@ import importlib.util
 import json
 import re
 import sys
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
 
 import pyopencl as cl
 
 import clbridge as cb
 from clbridge.bridge.probes import operator_model
+from clbridge.bridge.signature import TensorInfo
 from clbridge.cli import device_flags, numbers, report, spec_flags
 from clbridge.cli.bench import handoff, pipeline, plots, results, trace
 from clbridge.cli.files import replacing
-from clbridge.cli.streams import private_stdout
+from clbridge.cli.streams import private_stdout, quiet_runtime
 from clbridge.hardware.runtime import onnxruntime
 from clbridge.opencl.queues import info_of
+from clbridge.preprocess.spec import tensor_shape
 
 
 def configure(parser: argparse.ArgumentParser) -> None:
@@ -78,23 +80,34 @@ def _check(options: argparse.Namespace) -> None:
             raise ValueError(f"{flag} needs a file that ends in {' or '.join(endings)}, got {path}")
 
 
-def _spec(session: cb.Session, options: argparse.Namespace) -> cb.PreprocessSpec | None:
-    shape = session.inputs[0].shape if len(session.inputs) == 1 else None
-    pictures = shape is not None and len(shape) == 4 and {1, 3} & {shape[1], shape[3]}
-    if options.no_frame or not pictures or (shape and isinstance(shape[0], int) and shape[0] > 1):
+def _start(
+    session: cb.Session, options: argparse.Namespace
+) -> tuple[Sequence[TensorInfo], cb.PreprocessSpec | None, tuple[int, int]]:
+    """The inputs, and the spec and the size of a frame if they are to come from one."""
+    inputs, frame_size = session.inputs, options.frame_size or (1920, 1080)
+    shape = (inputs[0].shape if len(inputs) == 1 else None) or ()
+    if not (
+        len(shape) == 4
+        and {1, 3} & {shape[1], shape[3]}
+        and (shape[0] == 1 or not isinstance(shape[0], int))
+        and inputs[0].dtype.name in ("float32", "float16", "uint8", "int8")
+    ):
         if options.size or options.frame_size:
             raise ValueError("--size and --frame-size need a model of one picture. Use --dim.")
-        return None
-    if not importlib.util.find_spec("cv2"):
+        return inputs, None, frame_size
+    size = dict(zip(("width", "height"), options.size or (), strict=False))
+    spec = spec_flags.fitted(inputs[0], size)
+    inputs = (
+        dataclasses.replace(inputs[0], shape=tensor_shape(spec, 1, (spec.width, spec.height))),
+    )
+    if not (options.no_frame or importlib.util.find_spec("cv2")):
         print(
             "clbridge bench: timing the hand-off alone. To compare pre-processing too, run: "
-            "pip install opencv-python-headless",
+            'pip install ".[report]"',
             file=sys.stderr,
         )
-        return None
-    return spec_flags.fitted(
-        session.inputs[0], dict(zip(("width", "height"), options.size or (), strict=False))
-    )
+        return inputs, None, frame_size
+    return inputs, None if options.no_frame else spec, frame_size
 
 
 def _measure(
@@ -118,6 +131,7 @@ def main(options: argparse.Namespace) -> int:
     _check(options)
     figure = options.plot and plots.new_figure()
     with private_stdout() if options.json else contextlib.nullcontext(sys.stdout) as out:
+        quiet_runtime()
         queue = device_flags.queue_from(options)
         largest = info_of(queue).max_allocation
         if not options.model and max(options.sizes or handoff.SIZES) > largest:
@@ -132,7 +146,7 @@ def main(options: argparse.Namespace) -> int:
             dims=dict(options.dim),
         )
         session = open_session(queue)
-        start = session.inputs, _spec(session, options), options.frame_size or (1920, 1080)
+        start = _start(session, options)
         facts = {
             "device": report.device_name(queue.device),
             "runtime": onnxruntime().__version__,

@@ -69,8 +69,12 @@ class Source:
         spec: cb.PreprocessSpec | None,
         frame_size: tuple[int, int],
     ) -> None:
-        self.spec, self.title = spec, "{}x{} NV12 through ".format(*frame_size) if spec else ""
         self.values = {info.name: _made_up(info) for info in inputs}
+        shapes = ", ".join(str(list(value.shape)) for value in self.values.values())
+        self.spec, self.title = (
+            spec,
+            ("{}x{} NV12".format(*frame_size) if spec else shapes) + " through ",
+        )
         self.tensors = _on_device(queue, {} if spec else self.values)
         if spec:
             self.picture, self.format = _test_frame(*frame_size)
@@ -176,10 +180,11 @@ class Pipeline:
                 self._source(inputs)
                 queue.finish()
                 yield PREPARE, 0
-            flight = session._engine.start(*session._operands.gather(inputs, out, None))
+            flight = session._engine.flight(*session._operands.gather(inputs, out, None), None)
             try:
+                flight.send()
                 yield INWARD, moved["input"]
-                flight.infer(None)
+                flight.infer()
                 yield MODEL, by_provider
                 flight.receive()
             finally:

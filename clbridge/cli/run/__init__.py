@@ -4,6 +4,9 @@ from __future__ import annotations
 
 import argparse
 import contextlib
+import signal
+import threading
+from collections.abc import Iterator
 from pathlib import Path
 
 import clbridge as cb
@@ -13,6 +16,8 @@ from clbridge.cli.run.console import Console
 from clbridge.cli.run.heads import HEADS
 from clbridge.cli.run.reading import Reader
 from clbridge.cli.run.runner import Runner
+from clbridge.cli.streams import quiet_runtime
+from clbridge.errors import require
 
 
 def configure(parser: argparse.ArgumentParser) -> None:
@@ -32,7 +37,7 @@ def configure(parser: argparse.ArgumentParser) -> None:
     add("--top", type=numbers.count, default=5, metavar="K", help="classify (default: 5)")
     add(
         "--softmax", action=argparse.BooleanOptionalAction,
-        help="classify (default: unless the scores are probabilities already)",
+        help="classify (default: unless the scores are on 0..1 already)",
     )  # fmt: skip
     add("--head", choices=HEADS, help="detect (default: told from the outputs, where they tell)")
     add("--score", type=float, default=0.25, metavar="X", help="detect (default: 0.25)")
@@ -50,10 +55,29 @@ def configure(parser: argparse.ArgumentParser) -> None:
     device_flags.add(parser)
 
 
+def _check_packages(files: list[paths.File], draws: bool) -> None:
+    kinds = {file.kind for file in files}
+    for module, needed in (("PIL", draws or "image" in kinds), ("av", kinds == {"video"})):
+        if needed:
+            require(module, "This", '".[run]"')
+
+
+@contextlib.contextmanager
+def _stopping_on_sigterm() -> Iterator[None]:
+    """So that a job scheduler leaves no half-written file either."""
+    with contextlib.ExitStack() as stack:
+        if threading.current_thread() is threading.main_thread():
+            before = signal.signal(signal.SIGTERM, signal.default_int_handler)
+            stack.callback(signal.signal, signal.SIGTERM, before)
+        yield
+
+
 def main(options: argparse.Namespace) -> int:
     if options.task == "image" and not options.output:
         raise ValueError("--task image makes pictures. Say where they go, with -o DIR.")
-    with contextlib.closing(Console(options.json)) as console:
+    folders = [folder for folder in (options.output, options.save_input) if folder]
+    with _stopping_on_sigterm(), contextlib.closing(Console(options.json)) as console:
+        quiet_runtime()
         queue = device_flags.queue_from(options)
         session = cb.Session(
             queue,
@@ -63,7 +87,8 @@ def main(options: argparse.Namespace) -> int:
         )
         reader = Reader(queue, session, options, console.note)
         task = tasks.TASKS[options.task](session, options, console.note)
-        files = paths.expand(options.inputs, bool(options.format), console.failure)
+        files = paths.expand(options.inputs, bool(options.format), folders, console.failure)
+        _check_packages(files, bool(folders) and options.task != "raw")
         reader.check(files)
         names = paths.Names(files, [options.model, options.labels, options.config], options.force)
         runner = Runner(session, reader, task, console)

@@ -5,6 +5,7 @@ from __future__ import annotations
 import ast
 import codecs
 import contextlib
+import itertools
 import json
 import re
 from pathlib import Path
@@ -31,10 +32,33 @@ def read(path: Path) -> list[str]:
     lines = [line.strip() for line in re.split(r"\r\n|\r|\n", text.rstrip("\x1a").rstrip())]
     if not any(lines):
         raise ValueError(f"The labels {path} are empty. Give one name a line.")
-    numbered = [re.fullmatch(r"(\d+)(?:\s*[,;:]\s*|\s+)(.+)", line) for line in lines]
-    if all(match and int(match[1]) == index for index, match in enumerate(numbered)):
-        lines = [match[2] for match in numbered if match]
-    return [line[1:-1] if re.fullmatch(r'"[^"]*"', line) else line for line in lines]
+    return _numbered(path, lines) or [_unquoted(line) for line in lines]
+
+
+def _numbered(path: Path, lines: list[str]) -> list[str] | None:
+    """The names, if the lines count from 0. A spreadsheet adds headings and empty rows."""
+    rows = [
+        (place, line, re.fullmatch(r'"?(\d+)(?:\.0)?"?(?:\s*[,;:]\s*|\s+)(.*?)[,;]*', line))
+        for place, line in enumerate(lines, 1)
+        if line.strip(",;")
+    ]
+    rows = list(itertools.dropwhile(lambda row: not row[2], rows))
+    first = [match and int(match[1]) for *_, match in rows[:2]]
+    if first != [0, 1] and (first != [0] or len(lines) > 1):
+        return None
+    names = []
+    for index, (place, line, match) in enumerate(rows):
+        if not match or int(match[1]) != index:
+            raise ValueError(
+                f"The labels {path} are numbered, but line {place} is {line!r}, where class "
+                f"{index} should be. Number every line from 0, or none."
+            )
+        names.append(_unquoted(match[2]))
+    return names
+
+
+def _unquoted(name: str) -> str:
+    return name[1:-1] if re.fullmatch(r'"[^"]*"', name) else name
 
 
 def from_metadata(metadata: dict[str, str]) -> list[str] | None:

@@ -22,6 +22,7 @@ _EXTENSIONS: dict[Kind, str] = {
     "npy": "npy",
 }
 _KINDS = {f".{ending}": kind for kind, text in _EXTENSIONS.items() for ending in text.split()}
+_RESULT = re.compile(r"\.(classify|detect|segment|image|mask|input)\.(png|mp4)$")
 
 
 class File(NamedTuple):
@@ -34,8 +35,14 @@ class File(NamedTuple):
         return Path(self.name)
 
 
-def expand(arguments: Sequence[str], raw: bool, fail: Callable[[str], None]) -> list[File]:
-    """The files to read. ``raw`` says that the user has described raw frames."""
+def expand(
+    arguments: Sequence[str], raw: bool, results: Sequence[Path], fail: Callable[[str], None]
+) -> list[File]:
+    """The files to read. ``raw`` says that the user has described raw frames.
+
+    In the folders for ``results``, what an earlier run wrote is no input unless it is named.
+    """
+    folders = set(map(_identity, results))
     files = []
     for argument in arguments:
         name = argument if os.path.lexists(argument) else os.path.expanduser(argument)
@@ -62,6 +69,7 @@ def expand(arguments: Sequence[str], raw: bool, fail: Callable[[str], None]) -> 
             # Hidden files include the "._photo.jpg" that macOS leaves, which is no photo.
             if (kind := _kind(entry)) and (raw or kind != "raw")
             if not os.path.basename(entry).startswith(".") and not os.path.isdir(entry)
+            if not (_RESULT.search(entry) and _identity(Path(entry).parent) in folders)
         ]
         if not media:
             fail(f"{argument} {nothing}.")

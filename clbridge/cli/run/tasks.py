@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import argparse
 import dataclasses
+import math
 from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
@@ -85,6 +86,21 @@ def _floats(x: cb.Tensor) -> Any:
     return x if x.dtype in (np.float16, np.float32) else x.astype(np.float32)
 
 
+def _on_unit_range(values: NDArray[Any]) -> bool:
+    return not ((values < -1e-3) | (values > 1.001)).any()
+
+
+def _planar(x: Any, frame: Frame) -> Any:
+    """An output as NCHW. Its layout need not be the input's, but its proportions are."""
+    width, height = frame.geometry.tensor_size
+    orders = [(0, 1, 2, 3), (0, 3, 1, 2)][:: 1 if frame.spec().layout == "nchw" else -1]
+
+    def misfit(order: tuple[int, ...]) -> float:
+        return abs(math.log(x.shape[order[2]] * width / (x.shape[order[3]] * height)))
+
+    return x.transpose(min(orders, key=misfit)) if x.ndim == 4 and x.size else x
+
+
 def _name(entry: dict[str, Any]) -> str:
     # ImageNet's names list their synonyms.
     return str(entry["label"] or f"class {entry['index']}").split(",")[0]
@@ -96,16 +112,27 @@ def _plain(values: Any) -> Any:
 
 
 class Classify(Task):
+    _softmax: bool | None = None
+
+    def _needs_softmax(self, scores: NDArray[Any]) -> bool:
+        """The first picture decides, so that all scores mean the same."""
+        logits = scores.dtype.kind == "f" and scores.size > 1 and not _on_unit_range(scores)
+        if self._softmax is None:
+            self._softmax = bool(logits)
+        elif logits and not self._softmax:
+            raise Misfit("Only some scores are on 0..1. Pass --softmax or --no-softmax.")
+        return self._softmax
+
     def _read(self, outputs: Outputs, frame: Frame) -> Result:
         x = self._sole(outputs, frame)
         if sum(length != 1 for length in x.shape) > 1 or not x.size:
             raise self._misfit(x, "one score a class")
+        if x.size == 1 and x.dtype.kind != "f":
+            raise self._misfit(x, "one score a class, and not the class itself")
         self._check_labels(x.size)
         softmax = self._options.softmax
         if softmax is None:
-            host = x.get().astype(float)
-            probable = host.min() >= 0 and abs(host.sum() - 1) < 0.02
-            softmax = not probable and x.size > 1 and x.dtype.kind == "f"
+            softmax = self._needs_softmax(x.get())
         assert x.queue is not None
         row = _floats(cb.wrap(x.queue, x, x.size))
         scores, indices = cb.topk(row, min(self._options.top, x.size), softmax=softmax)
@@ -182,9 +209,7 @@ class Segment(Task):
 
     def _classes(self, x: Any, frame: Frame) -> NDArray[Any]:
         geometry = frame.geometry
-        if x.ndim == 4 and frame.spec().layout == "nhwc":
-            x = x.transpose((0, 3, 1, 2))
-        x = x[:, None] if x.ndim == 3 else x
+        x = x[:, None] if x.ndim == 3 else _planar(x, frame)
         if x.ndim != 4 or min(x.shape[2:]) < 2:
             raise self._misfit(x, "[1, classes, height, width]")
         if x.shape[1] > 1:
@@ -195,7 +220,7 @@ class Segment(Task):
             return _resized_classes(host, geometry)
         threshold = self._options.threshold
         if threshold is None:
-            threshold = 0.5 if host.min() >= 0 and host.max() <= 1 else 0.0
+            threshold = 0.5 if _on_unit_range(host) else 0.0
         mask = cb.binary_mask(_floats(x), threshold, geometry=geometry)
         return np.asarray(mask.get()[0, 0], np.uint8)
 
@@ -217,7 +242,7 @@ class Image(Task):
     def _read(self, outputs: Outputs, frame: Frame) -> Result:
         x: Any = self._sole(outputs, frame)
         spec, geometry = frame.spec(), frame.geometry
-        planar = x.transpose((0, 3, 1, 2)) if x.ndim == 4 and spec.layout == "nhwc" else x
+        planar = _planar(x, frame)
         if x.ndim != 4 or planar.shape[1] not in (1, 3):
             raise self._misfit(x, "a picture, with 1 or 3 channels")
         # Cut off the padding, and undo the stretch by enlarging one side, which loses nothing.

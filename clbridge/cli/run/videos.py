@@ -35,7 +35,7 @@ class Decoded(NamedTuple):
 
 
 def _av() -> Any:
-    return require("av", "Video", "av")
+    return require("av", "Video", '".[run]"')
 
 
 def decode(
@@ -57,7 +57,7 @@ def decode(
             step = 1 / (stream.guessed_rate or Fraction(25))
             expect(stream.frames or round((box.duration or 0) / av.time_base / step))
             last = -step
-            for frame in _frames(box, stream):
+            for frame in _frames(box, stream, path, note):
                 time = last + step if frame.pts is None else frame.pts * stream.time_base
                 last = time if time > last else last + step
                 yield Decoded(*_planes(frame, path, matrix, levels, note), last)
@@ -65,8 +65,8 @@ def decode(
         raise ValueError(f"FFmpeg could not decode it: {error.strerror}") from error
 
 
-def _frames(box: Any, stream: Any) -> Iterator[Any]:
-    packets = frames = end = 0
+def _frames(box: Any, stream: Any, path: Path, note: Callable[[str], None]) -> Iterator[Any]:
+    packets = frames = end = last = 0
     # Threads that work on whole frames would swallow the decoder's errors.
     stream.thread_type = "SLICE"
     for packet in box.demux():
@@ -74,16 +74,22 @@ def _frames(box: Any, stream: Any) -> Iterator[Any]:
             end = max(end, (packet.pts + (packet.duration or 0)) * packet.time_base)
         if packet.stream is stream:
             packets += bool(packet.size)
+            last = max(last, packet.dts or 0)
+            if packet.is_corrupt:  # Also where two whole files were joined.
+                note(f"{path} has a gap or a damaged packet near frame {frames}.")
             for frame in packet.decode():
-                if frame.is_corrupt or packet.is_corrupt:
+                if frame.is_corrupt:
                     raise ValueError(f"it is damaged at frame {frames}")
                 frames += 1
                 yield frame
-    # A file that was cut off simply ends early. Only these two kinds state their length reliably.
+    # A file that was cut off simply ends early. Only these kinds state their length reliably.
     kind, stated = box.format.name, (box.duration or 0) / _av().time_base
     length = stream.duration * stream.time_base if stream.duration else 0
-    if ("mp4" in kind and packets < stream.frames and end < length * 0.99) or (
-        "matroska" in kind and end < stated - max(0.25, 2 / (stream.guessed_rate or 1))
+    short_avi = kind == "avi" and max(packets, last + 3) < stream.frames * 0.99
+    if (
+        short_avi
+        or ("mp4" in kind and packets < stream.frames and end < length * 0.99)
+        or ("matroska" in kind and end < stated - max(0.25, 2 / (stream.guessed_rate or 1)))
     ):
         raise ValueError(f"it is cut off after {frames} frames")
     if not frames:
