@@ -1,6 +1,8 @@
 """Memory, handles and threads stay flat. ``pytest -m long -s`` runs the long forms."""
 
+import ctypes
 import gc
+import platform
 import sys
 import threading
 from concurrent.futures import ThreadPoolExecutor
@@ -33,12 +35,18 @@ def grey(queue, level):
     return buffer_of(queue, np.repeat(np.uint8([level, 128]), [64 * 48, 64 * 24]))
 
 
+def resident():
+    if platform.libc_ver()[0] == "glibc":  # It keeps freed memory, by the hundred megabytes.
+        ctypes.CDLL(None).malloc_trim(0)
+    return psutil.Process().memory_info().rss
+
+
 def usage(queue):
     queue.finish()
     gc.collect()
     process = psutil.Process()
     return {
-        "bytes": process.memory_info().rss,
+        "bytes": resident(),
         "handles": process.num_handles() if sys.platform == "win32" else process.num_fds(),
         "threads": process.num_threads(),
         "objects": len(gc.get_objects()),
@@ -49,10 +57,10 @@ def usage(queue):
 
 
 def check_flat(queue, work, count):
-    """Caches fill during the first fifth."""
-    work(count // 5)
+    """As many rounds go before, up to 1,000, in which the bounded caches fill."""
+    work(min(count, 1_000))
     before = usage(queue)
-    work(count - count // 5)
+    work(count)
     growth = {name: value - before[name] for name, value in usage(queue).items()}
     print(f"\n{count:,}: {growth}")
     assert growth.pop("bytes") < 8 * MEGABYTE
@@ -60,7 +68,7 @@ def check_flat(queue, work, count):
     assert max(growth.values()) <= 2, growth
 
 
-@pytest.mark.parametrize("count", forms(2_500, 100_000))
+@pytest.mark.parametrize("count", forms(1_500, 100_000))
 @pytest.mark.parametrize(("way", "route"), [("run", "mapped"), ("stream", "staged")])
 def test_many_frames(queue, way, route, count):
     session = cb.Session(queue, DETECTOR, provider="cpu", route=route)
@@ -90,17 +98,19 @@ def test_many_sessions(queue, count):
                 session = cb.Session(queue, graph, provider="cpu", route="staged")
                 outputs = next(session.stream([x] * 3)) if i % 2 else session.run(x)
                 assert outputs["y"][-1].get() == -1
-            peaks.append(psutil.Process().memory_info().rss)
+            peaks.append(resident())
         finally:
             gc.enable()
 
     check_flat(queue, work, count)
-    assert peaks[1] - peaks[0] < 32 * MEGABYTE
+    assert max(peaks) - resident() < 32 * MEGABYTE
 
 
 @pytest.mark.parametrize("count", forms(40, 5_000))
 def test_eight_threads_on_one_session_and_one_preprocessor(either_queue, count):
     queue, start = either_queue, threading.Barrier(8)
+    if count > 1_000 and queue.properties and queue.device.platform.name == "Intel(R) OpenCL":
+        pytest.skip("Intel's CPU runtime crashes in the end if threads share an out-of-order queue")
     session, preprocess = cb.Session(queue, DETECTOR, provider="cpu"), cb.Preprocessor(queue, SPEC)
 
     def work(level):
