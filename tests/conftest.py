@@ -17,7 +17,7 @@ hypothesis.settings.register_profile(
     deadline=None,
     # Shrinking compiles many programs, and a seeded failure is easy to repeat.
     phases=[hypothesis.Phase.generate],
-    max_examples=15 if machine.SIMULATED else 60,
+    max_examples=15 if machine.BRIEF else 60,
     suppress_health_check=list(hypothesis.HealthCheck),
 )
 hypothesis.settings.load_profile("seeded")

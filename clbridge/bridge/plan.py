@@ -29,10 +29,10 @@ from clbridge.opencl.layout import (
     DType,
     Layout,
     Shape,
-    Storage,
     bytes_at,
     dense_strides,
     layout_of,
+    storage_of,
 )
 from clbridge.opencl.queues import QueueInfo, enqueue_marker, info_of, supersede
 from clbridge.opencl.tensor import Tensor, empty, record
@@ -315,5 +315,5 @@ def _new_layout(info: QueueInfo, shape: Shape, dtype: DType, svm: bool) -> Layou
     nbytes = math.prod(shape) * dtype.itemsize
     flags = 0 if svm else memory.buffer_flags(info)
     fine = svm and memory.offers_fine_grained_svm(info)
-    storage = Storage(0, nbytes, flags, HOST_SPACE, 0, svm, fine, svm)
+    storage = storage_of(0, nbytes, flags, HOST_SPACE, 0, svm, fine, svm)
     return layout_of(storage, 0, shape, dense_strides(shape, dtype.itemsize), dtype)

@@ -81,6 +81,9 @@ class _Pipeline:
             self._abandon()
             if self.worker.is_alive():
                 self.worker.join()
+            # An interrupted run's traceback leads back here, and would keep the session alive.
+            while not self._outcomes.empty():
+                self._outcomes.get()
         _open.discard(self)
 
     def _abandon(self) -> None:

@@ -53,7 +53,7 @@ class Storage:
     borrowed: bool
 
 
-_storage = functools.lru_cache(maxsize=1024)(Storage)
+storage_of = functools.lru_cache(maxsize=1024)(Storage)
 NO_STORAGE = Storage(0, 0, 0, HOST_SPACE, 0, False, False, False)
 
 
@@ -93,7 +93,7 @@ def describe(memory: Memory | None, *, fine_grained: bool = False) -> Storage:
         return NO_STORAGE
     if isinstance(memory, cl.SVMPointer):
         size = memory.size or 0
-        return _storage(0, size, 0, HOST_SPACE, memory.svm_ptr, True, fine_grained, True)
+        return storage_of(0, size, 0, HOST_SPACE, memory.svm_ptr, True, fine_grained, True)
     return _query(memory, getattr(memory, "__dict__", {}))
 
 
@@ -101,7 +101,7 @@ def describe_new(buffer: cl.Buffer, context: int, size: int, flags: int) -> None
     """Spare ``describe`` its queries for a plain buffer that has just been made."""
     notes = buffer.__dict__
     name = notes["_clbridge_space"] = spaces.new_name(buffer.int_ptr, size)
-    notes["_clbridge"] = _storage(context, size, flags, name.number, 0, False, False, False)
+    notes["_clbridge"] = storage_of(context, size, flags, name.number, 0, False, False, False)
 
 
 def _query(memory: cl.MemoryObjectHolder, notes: dict[str, Any]) -> Storage:
@@ -122,7 +122,7 @@ def _query(memory: cl.MemoryObjectHolder, notes: dict[str, Any]) -> Storage:
         name = notes["_clbridge_space"] = spaces.name_of(buffer.int_ptr)
         space, origin = name.number if name else buffer.int_ptr, 0
     context = buffer.context.int_ptr
-    return _storage(context, buffer.size, flags, space, origin, False, False, borrowed)
+    return storage_of(context, buffer.size, flags, space, origin, False, False, borrowed)
 
 
 def _parent(buffer: Any) -> Any:
@@ -200,7 +200,7 @@ def sliced(layout: Layout, index: tuple[Any, ...]) -> Layout:
 def host_layout(array: NDArray[Any]) -> Layout:
     start, stop = extent(0, array.shape, array.strides, array.itemsize)
     origin = address_of(array) + start
-    storage = _storage(0, stop - start, 0, HOST_SPACE, origin, False, False, True)
+    storage = storage_of(0, stop - start, 0, HOST_SPACE, origin, False, False, True)
     return layout_of(storage, -start, array.shape, array.strides, array.dtype)
 
 

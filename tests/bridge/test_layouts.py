@@ -12,7 +12,7 @@ from numpy.testing import assert_array_equal
 
 import clbridge as cb
 from tests.support import machine
-from tests.support.memory import F, buffer_of, contents, noise, placements, tensor_of
+from tests.support.memory import F, buffer_of, contents, mapped, noise, placements, tensor_of
 from tests.support.models import model, plain_run, unary
 
 TYPES = {
@@ -116,7 +116,7 @@ def test_one_tensor_for_two_inputs(queue, route):
     x = tensor_of(queue, np.float32([1, 2]))
     graph = model("(float[2] a, float[2] b) => (float[2] y) { y = Mul(a, b) }")
     assert cb.Session(queue, graph, route=route).run({"a": x, "b": x})["y"].get().tolist() == [1, 4]
-    assert x.base_data.map_count == 0
+    assert not mapped(x.base_data)
 
 
 def test_numpy_inputs(queue):

@@ -10,7 +10,15 @@ import pytest
 from numpy.testing import assert_array_equal
 
 import clbridge as cb
-from tests.support.memory import F, buffer_of, contents, late_fill, nothing_is_made, tensor_of
+from tests.support.memory import (
+    F,
+    buffer_of,
+    contents,
+    late_fill,
+    mapped,
+    nothing_is_made,
+    tensor_of,
+)
 from tests.support.models import model, unary
 
 NEG = unary("Neg", "float[4]")
@@ -84,11 +92,11 @@ def test_nothing_stays_mapped_after_many_runs_and_a_failure(either_queue, route)
     good, bad = buffer_of(queue, np.int64([2])), buffer_of(queue, np.int64([99]))
     for _ in range(1000):
         session.run({"x": x, "i": good}, out=y)
-    assert [b.map_count for b in (x, good, y.base_data)] == [0, 0, 0]
+    assert not mapped(x, good, y.base_data)
     assert len(y.events) == 1
     with pytest.raises(cb.BridgeError, match="out of data bounds"):
         session.run({"x": x, "i": bad}, out=y)
-    assert [b.map_count for b in (x, bad, y.base_data)] == [0, 0, 0]
+    assert not mapped(x, bad, y.base_data)
     assert session.run({"x": x, "i": good}, out=y)["y"].get().tolist() == [7]
 
 

@@ -13,7 +13,7 @@ import clbridge as cb
 from clbridge.bridge.binding import Binding
 from clbridge.bridge.engine import Flight
 from tests.support import machine
-from tests.support.memory import F, buffer_of, tensor_of
+from tests.support.memory import F, buffer_of, mapped, tensor_of
 from tests.support.models import NONZERO, model, unary
 
 NEG = unary("Neg", "float[4]")
@@ -162,7 +162,7 @@ def test_a_clean_stop(either_queue, route, how, monkeypatch):
                     raise LookupError
     monkeypatch.undo()
     assert next(calls) <= 4
-    assert {x.base_data.map_count for x in inputs} == {0}
+    assert not mapped(*(x.base_data for x in inputs))
     assert firsts(session.stream(inputs[:5], depth=4)) == [0, -1, -2, -3, -4]
 
 
@@ -196,7 +196,7 @@ def test_ctrl_c_at_every_line(queue, copy):
         finally:
             sys.settrace(before)
         queue.finish()
-        assert x.base_data.map_count == 0, line
+        assert not mapped(x.base_data), line
         assert firsts(session.stream([x] * 2, copy=copy)) == [-1, -1]
     assert line > 100
 
@@ -211,7 +211,8 @@ def test_shapes_that_depend_on_the_data(queue, route):
 @pytest.mark.providers
 def test_with_a_state_on_each_provider(queue, provider):
     session = cb.Session(queue, SUM, provider=provider)
-    x, state = frame(queue, 0), session.state({"h": "n"}, {"h": np.zeros(4, "f")})
+    zeros = np.zeros(7, "f")  # Under Wine, DirectML cannot compile an Add of a multiple of four.
+    x, state = tensor_of(queue, zeros), session.state({"h": "n"}, {"h": zeros})
     source = ((i == 5 and state.reset()) or x.fill(float(i)) for i in range(8))
     sums = [0, 1, 3, 6, 10, 5, 11, 18]
     assert_allclose(firsts(session.stream(source, depth=8, state=state)), np.negative(sums))

@@ -16,6 +16,8 @@ ROOT = Path(__file__).parents[2]
 _wanted = os.environ.get("CLBRIDGE_TEST_PLATFORM", "").lower()
 DEVICES = [d for d in drivers.all_devices() if _wanted in d.platform.name.lower()]
 SIMULATED = any(d.platform.name == "Oclgrind" for d in DEVICES)
+#: Fewer random cases, where every build is slow.
+BRIEF = SIMULATED or bool(os.environ.get("CLBRIDGE_TEST_BRIEF"))
 
 
 def label(device):

@@ -2,6 +2,7 @@
 
 import contextlib
 import threading
+import time
 
 import numpy as np
 import pyopencl as cl
@@ -29,6 +30,15 @@ def contents(queue, buffer, dtype=np.uint8):
     host = np.empty(buffer.size, np.uint8)
     cl.enqueue_copy(queue, host, readable, wait_for=[copied])
     return host.view(dtype)
+
+
+def mapped(*buffers):
+    """Those that are mapped. PoCL counts an unmap only after it has started the next command."""
+    lagging = any(b.context.devices[0].platform.name.startswith("Portable") for b in buffers)
+    deadline = time.monotonic() + 2 * lagging
+    while (found := [b for b in buffers if b.map_count]) and time.monotonic() < deadline:
+        time.sleep(0.001)
+    return found
 
 
 def noise(seed, size):

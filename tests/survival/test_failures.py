@@ -11,7 +11,7 @@ import pytest
 import clbridge as cb
 from clbridge.bridge import binding, legs, plan
 from clbridge.opencl import memory
-from tests.support.memory import F, tensor_of
+from tests.support.memory import F, mapped, tensor_of
 from tests.support.models import model
 
 GRAPH = model("""(float[4] a, float[4] b, float[4] c) => (float[4] y, float[4] z, int64[1, K] n,
@@ -121,7 +121,7 @@ def test_a_failure_at_each_call(either_queue, monkeypatch, route, way, error):
         finally:
             saboteur.countdown = None
         where = saboteur.struck[-1]
-        assert {buffer.map_count for buffer in buffers} <= {0}, where
+        assert not mapped(*buffers), where
         assert threading.active_count() == threads, where
         assert all(x.get().tolist() == VALUES.tolist() for x in inputs.values()), where
         results = {name: x.get().tolist() for name, x in call(session).items()}

@@ -160,6 +160,8 @@ class Detect(Task):
             head = options.head or heads.guess({name: x.shape for name, x in outputs.items()})
             if not options.head:
                 self._note(f"reading the outputs as --head {head}.")
+            if head == "yunet":
+                self._labels = self._labels or ["face"]
             if self._metadata.get("task") in ("pose", "obb") and not options.keypoints:
                 raise ValueError(
                     f"This is a model for {self._metadata['task']}, whose extra values would pass "
