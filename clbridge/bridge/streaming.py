@@ -31,20 +31,39 @@ class _Pipeline:
         self._plan = plan
         self._flights: collections.deque[Flight] = collections.deque()
         #: How many of them have gone to the worker. After a failure, the last one may not have.
-        self.pending = 0
+        self._pending = 0
         self._todo: queue.SimpleQueue[Flight | None] = queue.SimpleQueue()
         self._outcomes: queue.SimpleQueue[BaseException | None] = queue.SimpleQueue()
         self._orphaned = False
-        self.worker = threading.Thread(target=self._work, name="clbridge-stream", daemon=True)
+        self._worker = threading.Thread(target=self._work, name="clbridge-stream", daemon=True)
 
-    def add(self, inputs: Any) -> None:
+    def results(self, source: Iterator[Any], depth: int) -> Iterator[dict[str, Tensor]]:
+        failures = []
+        _open.add(self)
+        self._worker.start()
+        while True:
+            try:
+                self._add(next(source))
+            except StopIteration:
+                break
+            except Exception as error:  # It belongs after the results of the frames before it.
+                failures.append(error)
+                break
+            if self._pending == depth:
+                yield self._oldest()
+        while self._pending:
+            yield self._oldest()
+        if failures:
+            raise failures.pop()
+
+    def _add(self, inputs: Any) -> None:
         try:
             self._flights.append(self._plan(inputs))  # Before anything is mapped.
             self._flights[-1].send()
         except cl.Error as error:
             raise driver_error("streaming", error) from error
         self._todo.put(self._flights[-1])
-        self.pending += 1
+        self._pending += 1
 
     def _work(self) -> None:
         try:
@@ -56,7 +75,7 @@ class _Pipeline:
         if self._orphaned:
             self._abandon()
 
-    def oldest(self) -> dict[str, Tensor]:
+    def _oldest(self) -> dict[str, Tensor]:
         outcome: list[BaseException | None] = []
         while not outcome:
             with contextlib.suppress(queue.Empty):
@@ -68,19 +87,20 @@ class _Pipeline:
         except cl.Error as error:
             raise driver_error("streaming", error) from error
         self._flights.popleft()
-        self.pending -= 1
+        self._pending -= 1
         return results
 
     def close(self) -> None:
+        """Stop, and release everything. A second call finishes one that was interrupted."""
         self._todo.put(None)
         for flight in self._flights:
             flight.interrupt()
         # The garbage collector may drop a stream on any thread.
-        self._orphaned = threading.current_thread() is self.worker
+        self._orphaned = threading.current_thread() is self._worker
         if not self._orphaned:
             self._abandon()
-            if self.worker.is_alive():
-                self.worker.join()
+            if self._worker.is_alive():
+                self._worker.join()
             # An interrupted run's traceback leads back here, and would keep the session alive.
             while not self._outcomes.empty():
                 self._outcomes.get()
@@ -88,7 +108,8 @@ class _Pipeline:
 
     def _abandon(self) -> None:
         while self._flights:
-            self._flights.popleft().abandon()
+            self._flights[0].abandon()
+            self._flights.popleft()
 
 
 _open: set[_Pipeline] = set()
@@ -104,23 +125,12 @@ def _close_all() -> None:
 def stream(
     plan: Callable[[Any], Flight], source: Iterator[Any], depth: int
 ) -> Generator[dict[str, Tensor], None, None]:
-    pipeline, failures = _Pipeline(plan), []
+    pipeline = _Pipeline(plan)
     try:
-        _open.add(pipeline)
-        pipeline.worker.start()
-        while True:
-            try:
-                pipeline.add(next(source))
-            except StopIteration:
-                break
-            except Exception as error:  # It belongs after the results of the frames before it.
-                failures.append(error)
-                break
-            if pipeline.pending == depth:
-                yield pipeline.oldest()
-        while pipeline.pending:
-            yield pipeline.oldest()
-        if failures:
-            raise failures.pop()
-    finally:
+        try:
+            yield from pipeline.results(source, depth)
+        finally:
+            pipeline.close()
+    except KeyboardInterrupt:  # It may have struck the clean-up itself.
         pipeline.close()
+        raise

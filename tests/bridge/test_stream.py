@@ -1,4 +1,5 @@
 import _thread
+import contextlib
 import itertools
 import linecache
 import sys
@@ -10,6 +11,7 @@ import pytest
 from numpy.testing import assert_allclose
 
 import clbridge as cb
+from clbridge.bridge import streaming
 from clbridge.bridge.binding import Binding
 from clbridge.bridge.engine import Flight
 from tests.support import machine
@@ -30,10 +32,14 @@ def firsts(stream):
     return [outputs["y"].get()[0] for outputs in stream]
 
 
+def our_threads():
+    return [t for t in threading.enumerate() if t.name.startswith("clbridge")]
+
+
 @pytest.fixture(autouse=True)
 def no_thread_is_left():
     yield
-    assert not [t for t in threading.enumerate() if t.name.startswith("clbridge")]
+    assert not our_threads()
 
 
 @pytest.mark.parametrize("depth", [1, 2, 5])
@@ -168,20 +174,27 @@ def test_a_clean_stop(either_queue, route, how, monkeypatch):
 
 @pytest.mark.unguarded
 @pytest.mark.parametrize("copy", [True, False])
-def test_ctrl_c_at_every_line(queue, copy):
+@pytest.mark.parametrize("ending", ["exhausted", "closed", "failed"])
+def test_ctrl_c_at_every_line(queue, copy, ending):
     session, x = cb.Session(queue, NEG, provider="cpu", route="mapped"), frame(queue, 1)
     firsts(session.stream([x] * 2, copy=copy))
-    # Not while it cleans up: that would take a second Ctrl-C.
+
+    def consume():
+        frames = [x, x, "no tensor"][: 2 + (ending == "failed")]
+        outcome = pytest.raises(TypeError) if ending == "failed" else contextlib.nullcontext()
+        with outcome, contextlib.closing(session.stream(frames, copy=copy)) as stream:
+            list(itertools.islice(stream, 1 if ending == "closed" else None))
+
     files = ("streaming.py", "engine.py", "plan.py", "legs.py", "spaces.py")
     for line in itertools.count():
         countdown = itertools.count(line, -1)
 
         def trace(code, event, _, countdown=countdown):
-            if not code.f_code.co_filename.endswith(files) or code.f_code.co_name == "close":
+            if not code.f_code.co_filename.endswith(files):
                 return None
             # Python takes no signal on entering a block, but traces a line there.
             source = linecache.getline(code.f_code.co_filename, code.f_lineno).split()
-            exposed = event == "line" and source[0] not in ("with", "try:", "pipeline.close()")
+            exposed = event == "line" and source[0] not in ("with", "try:")
             if exposed and next(countdown) == 0:
                 raise KeyboardInterrupt
             return trace
@@ -189,12 +202,15 @@ def test_ctrl_c_at_every_line(queue, copy):
         before = sys.gettrace()
         try:
             sys.settrace(trace)
-            list(session.stream([x] * 2, copy=copy))
+            consume()
+            assert next(countdown) >= 0, f"the interrupt at {line} was swallowed"
             break
         except KeyboardInterrupt:
             pass
         finally:
             sys.settrace(before)
+        assert not streaming._open, line
+        assert not our_threads(), line
         queue.finish()
         assert not mapped(x.base_data), line
         assert firsts(session.stream([x] * 2, copy=copy)) == [-1, -1]
