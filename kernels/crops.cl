@@ -14,7 +14,6 @@
 enum { NEAREST, LINEAR, CUBIC, AREA };
 enum { STRETCH, LETTERBOX, CROP };
 enum { CENTER, CENTER_FLOOR, TOP_LEFT };
-enum { BOX_FLOAT, BOX_HALF, BOX_INT };
 
 typedef struct {
     int frame_width, width, height, transposed;
@@ -63,13 +62,6 @@ INLINE int placed(global const crop_plan *p, int spare)
         return 0;
     // Cutting off an odd number, torchvision rounds the half to even.
     return spare / 2 - (spare < 0 && p->align == CENTER && (-spare & 3) == 3);
-}
-
-INLINE float read_corner(global const uchar *at, int kind)
-{
-    return kind == BOX_INT    ? *(global const int *)at
-           : kind == BOX_HALF ? vload_half(0, (global const half *)at)
-                              : *(global const float *)at;
 }
 
 // Fills in the canvas's content and both spans. An empty box leaves the content empty.
@@ -121,9 +113,11 @@ INLINE int opencv_nearest(span s, int i)
 INLINE int pillow_nearest(span s, int i)
 {
 #ifdef cl_khr_fp64
-    if ((2L * i + 1) * s.source % (2L * s.target) == 0) {
+    // Whole steps add up exactly. Others must be added in order, or they round differently, and
+    // Intel's CPU compiler reorders a sum unless it is volatile.
+    if ((2L * i + 1) * s.source % (2L * s.target) == 0 && s.source % s.target) {
         const double step = (double)s.source / s.target;
-        double position = step / 2;
+        volatile double position = step / 2;
         while (i--)
             position += step;
         return (int)position;
@@ -258,10 +252,10 @@ kernel void crops(global const crop_plan *p, global uchar *out, long out_offset,
                 p->width, p->height, {0, 0, 0, 0}, p->transposed, p->encode};
     boxes += boxes_offset + n * box_stride;
     const float4 box = {
-        read_corner(boxes, box_kind),
-        read_corner(boxes + corner_stride, box_kind),
-        read_corner(boxes + 2 * corner_stride, box_kind),
-        read_corner(boxes + 3 * corner_stride, box_kind),
+        read_kind(boxes, box_kind),
+        read_kind(boxes + corner_stride, box_kind),
+        read_kind(boxes + 2 * corner_stride, box_kind),
+        read_kind(boxes + 3 * corner_stride, box_kind),
     };
     span x, y;
     open_crop(p, box, count_offset < 0 || n < *(global const int *)(count + count_offset), &c, &x,

@@ -43,6 +43,14 @@ INLINE real limit(real value, float low, float high)
     return LESSER(value, high);
 }
 
+// The kind is 0 for float32, 1 for float16, or 2 for int32.
+INLINE float read_kind(global const uchar *at, int kind)
+{
+    return kind == 0   ? *(global const float *)at
+           : kind == 1 ? vload_half(0, (global const half *)at)
+                       : *(global const int *)at;
+}
+
 // Rounds a value below 2^22 in size to the nearest integer, ties to even.
 INLINE integer nearest_integer(real value)
 {

@@ -1,7 +1,7 @@
 // Reading a model's outputs where they lie: float32 or float16, with any strides.
 
 // A view is two parameters. The vector holds an offset, up to four strides (all in bytes), and in
-// its last place the kind: 0 for float32, 1 for float16, 2 for int32, or -1 if there is no tensor.
+// its last place the kind, as for read_kind(), or -1 if there is no tensor.
 #define VIEW(name) global const uchar *name##_data, long8 name##_layout
 
 typedef struct {
@@ -14,13 +14,6 @@ typedef struct {
     const view name = {name##_data + name##_layout.s0, name##_layout.s1234, (int)name##_layout.s7}
 
 INLINE bool present(view v) { return v.kind >= 0; }
-
-INLINE float read_kind(global const uchar *at, int kind)
-{
-    return kind == 0   ? *(global const float *)at
-           : kind == 1 ? vload_half(0, (global const half *)at)
-                       : *(global const int *)at;
-}
 
 INLINE global const uchar *address(view v, long a, long b, long c, long d)
 {

@@ -24,7 +24,7 @@ from clbridge.opencl.wrapping import as_tensor
 
 FLOAT32, FLOAT16, INT32 = map(np.dtype, ("float32", "float16", "int32"))
 FLOATS = FLOAT32, FLOAT16
-KINDS = (*FLOATS, INT32)  # As in views.cl.
+KINDS = (*FLOATS, INT32)  # As in lanes.cl.
 
 #: One geometry for all images, or one for each.
 Geometries: TypeAlias = Geometry | Sequence[Geometry] | None

@@ -22,7 +22,7 @@ from clbridge.preprocess.macros import FILES, Macros, macros_for
 from clbridge.preprocess.plan import tone_of
 from clbridge.preprocess.spec import PreprocessSpec
 
-_BOX_KINDS = tuple(map(np.dtype, ("float32", "float16", "int32")))  # As in crops.cl.
+_BOX_KINDS = tuple(map(np.dtype, ("float32", "float16", "int32")))  # As in lanes.cl.
 _BAND = 32
 
 
