@@ -7,6 +7,7 @@ import pyopencl as cl
 import pytest
 
 from clbridge.cli import main
+from clbridge.opencl import drivers
 from tests.support import machine
 from tests.support.guard import Guard
 
@@ -19,6 +20,9 @@ hypothesis.settings.register_profile(
     phases=[hypothesis.Phase.generate],
     max_examples=15 if machine.BRIEF else 60,
     suppress_health_check=list(hypothesis.HealthCheck),
+)
+hypothesis.settings.register_profile(
+    "deep", hypothesis.settings.get_profile("seeded"), derandomize=False, max_examples=1000
 )
 hypothesis.settings.load_profile("seeded")
 
@@ -37,6 +41,14 @@ def pytest_report_header():
 def context(request):
     machine.need("device", request.param is not None, "no OpenCL device")
     return cl.Context([request.param])
+
+
+@pytest.fixture
+def choice_of_device(context):
+    """The PYOPENCL_CTX that makes a child process use this context's device."""
+    device = context.devices[0]
+    platform = device.platform
+    return f"{drivers.platforms().index(platform)}:{platform.get_devices().index(device)}"
 
 
 @pytest.fixture

@@ -73,7 +73,8 @@ class Program:
 
 def program(info: QueueInfo, files: tuple[str, ...], macros: Mapping[str, int]) -> Program:
     """Compile ``files`` as one unit. Macros are integers, so no text can reach the compiler."""
-    options = tuple(f"-D{name}={int(value)}" for name, value in macros.items())
+    # PoCL counts its warnings aloud, on standard error: dozens, on a CPU without AVX-512.
+    options = ("-w", *(f"-D{name}={int(value)}" for name, value in macros.items()))
     if info.exact_division:
         options += ("-cl-fp32-correctly-rounded-divide-sqrt",)
     return _cached(info.context, info.device, files, options)

@@ -62,3 +62,13 @@ def test_no_driver_at_all(monkeypatch, processor, cure):
     monkeypatch.setattr(selection, "_chosen", {})
     with pytest.raises(cb.BridgeError, match=cure):
         cb.default_queue()
+
+
+def test_building_kernels_prints_nothing(choice_of_device):
+    program = (
+        "import numpy as np, clbridge as cb;"
+        "cb.topk(cb.from_dlpack(cb.default_queue(), np.ones(99, 'f')), 1)[0].get()"
+    )
+    caches = {"PYOPENCL_NO_CACHE": 1, "POCL_KERNEL_CACHE": 0}
+    done = machine.python("-c", program, cwd=machine.ROOT, PYOPENCL_CTX=choice_of_device, **caches)
+    assert (done.returncode, done.stdout, done.stderr) == (0, "", "")

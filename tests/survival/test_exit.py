@@ -1,6 +1,5 @@
 import pytest
 
-from clbridge.opencl import drivers
 from tests.support import machine
 
 PROGRAM = """
@@ -30,11 +29,9 @@ print("done", flush=True)
 
 
 @pytest.mark.parametrize(("ending", "status"), [("", 0), ("raise LookupError", 1)])
-def test_exit_with_everything_alive(context, ending, status):
-    platform = context.devices[0].platform
-    where = (
-        f"{drivers.platforms().index(platform)}:{platform.get_devices().index(context.devices[0])}"
+def test_exit_with_everything_alive(choice_of_device, ending, status):
+    done = machine.python(
+        "-c", PROGRAM + ending, cwd=machine.ROOT, timeout=120, PYOPENCL_CTX=choice_of_device
     )
-    done = machine.python("-c", PROGRAM + ending, cwd=machine.ROOT, timeout=120, PYOPENCL_CTX=where)
     assert (done.returncode, done.stdout.strip()) == (status, "done"), done.stderr
     assert done.stderr.strip().endswith("LookupError") if status else done.stderr == ""
