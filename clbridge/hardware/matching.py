@@ -6,7 +6,7 @@ import itertools
 import re
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass, field, replace
-from typing import Any
+from typing import Any, TypeAlias
 
 from clbridge.hardware.sightings import VENDORS, Sighting
 
@@ -79,15 +79,18 @@ def _same_name(a: Sighting, b: Sighting) -> bool:
     return _akin(a, b) and bool(a.name) and _plain(a.name) == _plain(b.name)
 
 
+_Test: TypeAlias = Callable[[Sighting, Sighting], Any]
+_ALL = ("luid", "pci", "uuid")
+
 #: Strongest first: a rule's name, its test, and the identifiers that overrule it if they differ.
 #: Two drivers may give one device different UUIDs, so those overrule only a name.
-_RULES: tuple[tuple[str, Callable[[Sighting, Sighting], Any], tuple[str, ...]], ...] = (
+_RULES: tuple[tuple[str, _Test, tuple[str, ...]], ...] = (
     ("LUID", lambda a, b: a.luid and a.luid == b.luid, ()),
     ("UUID", lambda a, b: a.uuid and a.uuid == b.uuid, ("luid", "pci")),
     ("PCI address", lambda a, b: a.pci and b.pci and a.pci.agrees(b.pci), ("luid",)),
-    ("vendor and name", _same_name, ("luid", "pci", "uuid")),
+    ("vendor and name", _same_name, _ALL),
     # Linux names no card. Its list is whole, though, so a maker's only card is the one.
-    ("vendor", lambda a, b: _akin(a, b) and not (a.name and b.name), ("luid", "pci", "uuid")),
+    ("vendor", lambda a, b: _akin(a, b) and not (a.name and b.name), _ALL),
 )
 
 
@@ -99,6 +102,17 @@ def _could_be_one(a: Unit, b: Unit, identifiers: Iterable[str]) -> bool:
         if pairs and not any(x.agrees(y) if fact == "pci" else x == y for x, y in pairs):
             return False
     return True
+
+
+def _has_lookalikes(sighting: Sighting, unit_of: dict[int, Unit], alike: _Test) -> bool:
+    """Whether it could be either of two devices. One list may show both where another hides one."""
+    candidates = [
+        unit
+        for unit in dict.fromkeys(unit_of.values())
+        if any(alike(sighting, s) for s in unit.sightings)
+        and _could_be_one(unit_of[id(sighting)], unit, _ALL)
+    ]
+    return not all(_could_be_one(a, b, _ALL) for a, b in itertools.combinations(candidates, 2))
 
 
 def _without_echoes(sightings: list[Sighting]) -> list[Sighting]:
@@ -131,6 +145,8 @@ def match(sightings: Iterable[Sighting]) -> list[Unit]:
                 if alike(a, b) and _could_be_one(unit_of[id(a)], unit_of[id(b)], identifiers)
             ]
             for a, b in pairs:
+                if identifiers is _ALL and any(_has_lookalikes(s, unit_of, alike) for s in (a, b)):
+                    continue
                 if sum(a is x or b is y for x, y in pairs) == 1:
                     joined = _join(unit_of[id(a)], unit_of[id(b)], rule, everything)
                     unit_of |= {id(s): joined for s in joined.sightings}

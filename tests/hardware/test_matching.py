@@ -88,6 +88,13 @@ def test_a_card_that_cuda_hides_is_not_taken_for_its_twin():
     assert [(u.number("cuda"), u.doubt("cuda")) for u in units] == [(None, None), (0, None)]
 
 
+def test_twins_of_which_opencl_and_cuda_each_show_one_are_not_matched_by_name():
+    adapters = [seen("directml", RTX, n, luid=n + 1) for n in (0, 1)]
+    unit = unit_of(match([opencl(RTX), *adapters, seen("cuda", RTX, 0, luid=2)]), 0)
+    assert (unit.number("directml"), unit.number("cuda")) == (None, None)
+    assert all("not unique" in unit.doubt(source) for source in ("directml", "cuda"))
+
+
 @pytest.mark.parametrize(
     ("name", "number", "how"),
     [
