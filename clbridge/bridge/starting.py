@@ -12,8 +12,9 @@ import threading
 from collections.abc import Iterator
 from typing import Any
 
+from clbridge.bridge import plugins
 from clbridge.bridge.probes import operator_model
-from clbridge.errors import BridgeError, require
+from clbridge.errors import BridgeError
 from clbridge.hardware import runtime
 from clbridge.hardware.placement import Placement
 from clbridge.hardware.providers import Provider, Settings
@@ -29,11 +30,10 @@ def attach(placement: Placement, given: Settings, options: Any) -> list[Any] | N
     provider, ort = placement.provider, onnxruntime()
     settings = placement.aim | given
     _check_pin(provider, settings)
-    if offers := _plugin_offers(provider):
+    if offers := plugins.offers_of(provider):
         if not options.has_providers():
-            # Someone else's plugin takes its device from the offer, and may refuse our options.
-            chosen = _offer_for(placement, given, offers)
-            options.add_provider_for_devices([chosen], settings if provider.plugin else given)
+            offer, accepted = plugins.choose(placement, given, offers)
+            options.add_provider_for_devices([offer], accepted)
         return None
     if provider.runtime_name not in ort.get_available_providers():
         raise BridgeError(_missing(provider))
@@ -73,62 +73,6 @@ def _missing(provider: Provider) -> str:
     if not provider.kinds:
         cure = f"Register its plugin with ONNX Runtime first, or install {provider.package}."
     return f"{problem} {runtime.mixed_flavours() or cure}"
-
-
-def _plugin_offers(provider: Provider) -> list[Any]:
-    """The devices that a provider offers as a plugin, which is registered if need be."""
-    ort = onnxruntime()
-
-    def listed() -> list[Any]:
-        offers = (offer for offer in ort.get_ep_devices() if offer.ep_name == provider.runtime_name)
-        return [offer for offer in offers if "library_path" in offer.ep_metadata]
-
-    if provider.on_host:
-        return []
-    with _lock:
-        if listed() or not provider.plugin:
-            return listed()
-        if provider.runtime_name in ort.get_available_providers():  # Built in.
-            return []
-        plugin = require(provider.plugin, f"The {provider.name} provider", provider.package)
-        try:
-            ort.register_execution_provider_library(provider.name, plugin.get_library_path())
-        except Exception as error:
-            raise BridgeError(
-                f"The {provider.name} plugin did not load: {error} Upgrade ONNX Runtime and "
-                f"{provider.package}."
-            ) from error
-        if not listed():
-            ort.unregister_execution_provider_library(provider.name)
-            raise BridgeError(
-                f"The {provider.name} provider found no device. It needs {provider.needs}."
-            )
-        return listed()
-
-
-def _offer_for(placement: Placement, given: Settings, offers: list[Any]) -> Any:
-    unit, numbered = placement.unit, {offer.ep_options.get("device_id"): offer for offer in offers}
-    if "device_id" in given and None not in numbered:
-        if given["device_id"] not in numbered:
-            raise BridgeError(
-                f"The {placement.provider.name} provider has no device_id {given['device_id']}. "
-                f"Choose from {', '.join(numbered)}."
-            )
-        return numbered[given["device_id"]]
-    if unit is None:
-        return offers[0]
-    alike = [offer for offer in offers if offer.device.type.name.lower() == unit.kind]
-    names = {str(fact) for fact in (*unit.known("luid"), *unit.known("pci"))}
-    for offer in alike:
-        facts = offer.device.metadata
-        if len(alike) == 1 or names & {facts.get("LUID"), facts.get("pci_bus_id")}:
-            return offer
-    if alike and placement.provider.told_apart_by == "power":  # Its options choose, not the offer.
-        return alike[0]
-    raise BridgeError(
-        f"The {placement.provider.name} provider does not offer {unit.name}. "
-        f"It needs {placement.provider.needs}."
-    )
 
 
 def failure_to_start(placement: Placement, given: Settings) -> str | None:

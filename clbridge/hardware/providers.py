@@ -63,6 +63,23 @@ DIRECTML = Provider(
     resident=True,
     exclusive=True,
 )
+OPENVINO = Provider(
+    "openvino",
+    "OpenVINOExecutionProvider",
+    "onnxruntime-ep-openvino",
+    "an Intel device and its driver; onnxruntime-openvino, on Windows, also needs the matching "
+    "openvino package",
+    # On a GPU it would otherwise run a float32 model in float16.
+    kinds={
+        "gpu": {"device_type": "GPU", "precision": "ACCURACY"},
+        "npu": {"device_type": "NPU"},
+        "cpu": {"device_type": "CPU"},
+    },
+    vendor=INTEL,
+    told_apart_by="luid",
+    selectors=("device_type", "device_id", "device_luid"),
+    plugin="onnxruntime_ep_openvino",
+)
 #: In the order in which ``"auto"`` tries them.
 PROVIDERS = (
     Provider(
@@ -95,21 +112,7 @@ PROVIDERS = (
         resident=True,
     ),
     DIRECTML,
-    Provider(
-        "openvino",
-        "OpenVINOExecutionProvider",
-        "onnxruntime-openvino",
-        "Intel's driver for the device, and on Windows the matching openvino package",
-        # On a GPU it would otherwise run a float32 model in float16.
-        kinds={
-            "gpu": {"device_type": "GPU", "precision": "ACCURACY"},
-            "npu": {"device_type": "NPU"},
-            "cpu": {"device_type": "CPU"},
-        },
-        vendor=INTEL,
-        told_apart_by="luid",
-        selectors=("device_type", "device_id", "device_luid"),
-    ),
+    OPENVINO,
     Provider(
         "coreml",
         "CoreMLExecutionProvider",

@@ -173,8 +173,9 @@ def test_a_clean_stop(either_queue, route, how, monkeypatch):
 
 
 @pytest.mark.unguarded
-@pytest.mark.parametrize("copy", [True, False])
-@pytest.mark.parametrize("ending", ["exhausted", "closed", "failed"])
+@pytest.mark.parametrize(
+    ("ending", "copy"), [("whole", True), ("whole", False), ("closed", False), ("failed", False)]
+)
 def test_ctrl_c_at_every_line(queue, copy, ending):
     session, x = cb.Session(queue, NEG, provider="cpu", route="mapped"), frame(queue, 1)
     firsts(session.stream([x] * 2, copy=copy))

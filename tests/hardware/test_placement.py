@@ -70,7 +70,7 @@ def test_auto_takes_the_best_provider_on_the_same_device(
     ("sightings", "platform", "installed", "why"),
     [
         (LAPTOP, 0, "", r"cuda (onnxruntime-gpu[cuda,cudnn]), directml (onnxruntime-directml)"),
-        (LAPTOP, 1, "cuda", "openvino (onnxruntime-openvino)"),
+        (LAPTOP, 1, "cuda", "openvino (onnxruntime-ep-openvino)"),
         (ANONYMOUS_TWINS, 0, "directml", "not unique"),
         (TWINS, 0, "webgpu", "do not tell this device from"),
         (TWINS, 0, "cuda", "cuda does not list it"),

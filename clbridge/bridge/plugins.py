@@ -1,0 +1,111 @@
+"""Providers that come as plugins: registering one, and picking among the devices that it offers."""
+
+from __future__ import annotations
+
+import json
+import threading
+from typing import Any
+
+from clbridge.errors import BridgeError, require
+from clbridge.hardware.placement import Placement
+from clbridge.hardware.providers import OPENVINO, Provider, Settings
+from clbridge.hardware.runtime import onnxruntime
+
+_lock = threading.Lock()
+
+
+def offers_of(provider: Provider) -> list[Any]:
+    """The devices that a provider offers as a plugin, which is registered if need be."""
+    ort = onnxruntime()
+
+    def listed() -> list[Any]:
+        offers = (offer for offer in ort.get_ep_devices() if offer.ep_name == provider.runtime_name)
+        return [offer for offer in offers if "library_path" in offer.ep_metadata]
+
+    if provider.on_host:
+        return []
+    with _lock:
+        if listed() or not provider.plugin:
+            return listed()
+        if provider.runtime_name in ort.get_available_providers():  # Built in.
+            return []
+        plugin = require(provider.plugin, f"The {provider.name} provider", provider.package)
+        try:
+            ort.register_execution_provider_library(provider.name, plugin.get_library_path())
+        except Exception as error:
+            raise BridgeError(
+                f"The {provider.name} plugin did not load: {error} Upgrade ONNX Runtime and "
+                f"{provider.package}."
+            ) from error
+        if not listed():
+            ort.unregister_execution_provider_library(provider.name)
+            raise BridgeError(
+                f"The {provider.name} provider found no device. It needs {provider.needs}."
+            )
+        return listed()
+
+
+def choose(placement: Placement, given: Settings, offers: list[Any]) -> tuple[Any, Settings]:
+    """The offer to start, and the options to start it with."""
+    provider, settings = placement.provider, placement.aim | given
+    if provider is OPENVINO:
+        offer = _offer_for(placement, {}, _meant_by_openvino_options(given, offers))
+        return offer, _for_openvino_plugin(settings, offer)
+    # Someone else's plugin takes its device from the offer, and may refuse our options.
+    return _offer_for(placement, given, offers), settings if provider.plugin else given
+
+
+def _offer_for(placement: Placement, given: Settings, offers: list[Any]) -> Any:
+    unit, numbered = placement.unit, {offer.ep_options.get("device_id"): offer for offer in offers}
+    if "device_id" in given and None not in numbered:
+        if given["device_id"] not in numbered:
+            raise BridgeError(
+                f"The {placement.provider.name} provider has no device_id {given['device_id']}. "
+                f"Choose from {', '.join(numbered)}."
+            )
+        return numbered[given["device_id"]]
+    if unit is None:
+        return offers[0]
+    alike = [offer for offer in offers if offer.device.type.name.lower() == unit.kind]
+    names = {str(fact) for fact in (*unit.known("luid"), *unit.known("pci"))}
+    for offer in alike:
+        facts = offer.device.metadata
+        if len(alike) == 1 or names & {facts.get("LUID"), facts.get("pci_bus_id")}:
+            return offer
+    if alike and placement.provider.told_apart_by == "power":  # Its options choose, not the offer.
+        return alike[0]
+    raise BridgeError(
+        f"The {placement.provider.name} provider does not offer {unit.name}. "
+        f"It needs {placement.provider.needs}."
+    )
+
+
+def _meant_by_openvino_options(given: Settings, offers: list[Any]) -> list[Any]:
+    """Unlike the flavour, OpenVINO's plugin ignores the options that choose a device."""
+
+    def names(offer: Any) -> set[tuple[str, str]]:
+        name, luid = offer.ep_metadata["ov_device"], int(offer.device.metadata.get("LUID", 0))
+        return {
+            ("device_type", name.lower()),
+            ("device_type", name.lower().partition(".")[0]),
+            ("device_luid", luid.to_bytes(8, "little").hex()),
+        }
+
+    wanted = {key: value for key, value in given.items() if key in OPENVINO.selectors}
+    found = [o for o in offers if {(k, v.lower()) for k, v in wanted.items()} <= names(o)]
+    if not found:
+        offered = ", ".join(repr(offer.ep_metadata["ov_device"]) for offer in offers)
+        raise BridgeError(
+            f"The openvino plugin has no device for {wanted}. Its device_type can be {offered}. "
+            f"It needs {OPENVINO.needs}."
+        )
+    return found
+
+
+def _for_openvino_plugin(settings: Settings, offer: Any) -> Settings:
+    """It takes the precision only as part of a configuration."""
+    kept = {key: value for key, value in settings.items() if key not in OPENVINO.selectors}
+    if kept.get("precision") == "ACCURACY" and "load_config" not in kept:
+        kind = offer.ep_metadata["ov_device"].partition(".")[0]
+        kept["load_config"] = json.dumps({kind: {"EXECUTION_MODE_HINT": kept.pop("precision")}})
+    return kept
