@@ -10,6 +10,8 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
+from clbridge.errors import integer
+
 Fields = dict[str, Any]
 
 _HALF = {"image_mean": 0.5, "image_std": 0.5}
@@ -203,8 +205,8 @@ def _geometry(config: Fields, family: str) -> Fields:
     cure = "Pass width=, height= and fit= to choose a size."
     if not config.get("do_resize", True):
         raise _Refused(f"'do_resize' is off, so the tensor's size is the picture's. {cure}")
-    size = _size(config["size"], square=config.get("default_to_square", True))
-    crop = _size(config["crop_size"], square=True) if config.get("do_center_crop") else None
+    size = _size(config, "size", square=config.get("default_to_square", True))
+    crop = _size(config, "crop_size", square=True) if config.get("do_center_crop") else None
     if family == "convnext":
         side = size["shortest_edge"]
         crop = {"width": side, "height": side}
@@ -229,9 +231,12 @@ def _geometry(config: Fields, family: str) -> Fields:
     return {"width": width, "height": height, "fit": fit, "crop_fraction": fraction}
 
 
-def _size(value: Any, *, square: bool) -> Fields:
+def _size(config: Fields, key: str, *, square: bool) -> Fields:
+    value = config[key]
     if isinstance(value, Mapping):
-        return {key: length for key, length in value.items() if length is not None}
-    if isinstance(value, list | tuple):
-        return dict(zip(("height", "width"), value, strict=True))
-    return {"width": value, "height": value} if square else {"shortest_edge": value}
+        sides = {name: length for name, length in value.items() if length is not None}
+    elif isinstance(value, list | tuple) and len(value) == 2:
+        sides = dict(zip(("height", "width"), value, strict=True))
+    else:
+        sides = {"width": value, "height": value} if square else {"shortest_edge": value}
+    return {name: integer(repr(key), length, 1) for name, length in sides.items()}

@@ -129,6 +129,8 @@ def test_a_config_gives_exactly_its_resize():
         (DINO | {"do_resize": False}, "'do_resize'"),
         (DINO | {"rescale_offset": True}, "'rescale_offset'"),
         (DINO | {"crop_size": 300}, "'crop_size'"),
+        (DINO | {"crop_size": 0}, "'crop_size' must be at least 1"),
+        (DINO | {"size": {"shortest_edge": "256"}}, "'size' must be an integer, got '256'"),
         (
             {
                 "image_processor_type": "NovelImageProcessor",
