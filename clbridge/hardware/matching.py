@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import itertools
 import re
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Collection, Iterable
 from dataclasses import dataclass, field, replace
 from typing import Any, TypeAlias
 
@@ -104,15 +104,20 @@ def _could_be_one(a: Unit, b: Unit, identifiers: Iterable[str]) -> bool:
     return True
 
 
-def _has_lookalikes(sighting: Sighting, unit_of: dict[int, Unit], alike: _Test) -> bool:
-    """Whether it could be either of two devices. One list may show both where another hides one."""
-    candidates = [
+def _has_lookalikes(pair: tuple[Unit, Unit], units: Collection[Unit], alike: _Test) -> bool:
+    """Whether either could be two devices. One list may show both where another hides one."""
+    known = pair[0].sightings + pair[1].sightings
+    similar = [
         unit
-        for unit in dict.fromkeys(unit_of.values())
-        if any(alike(sighting, s) for s in unit.sightings)
-        and _could_be_one(unit_of[id(sighting)], unit, _ALL)
+        for unit in units
+        for test in [alike if unit.known("name") else _akin]
+        if any(test(a, b) for a, b in itertools.product(known, unit.sightings))
     ]
-    return not all(_could_be_one(a, b, _ALL) for a, b in itertools.combinations(candidates, 2))
+    return any(
+        not _could_be_one(a, b, ("luid", "pci"))
+        for own in pair
+        for a, b in itertools.combinations([u for u in similar if _could_be_one(own, u, _ALL)], 2)
+    )
 
 
 def _without_echoes(sightings: list[Sighting]) -> list[Sighting]:
@@ -145,10 +150,11 @@ def match(sightings: Iterable[Sighting]) -> list[Unit]:
                 if alike(a, b) and _could_be_one(unit_of[id(a)], unit_of[id(b)], identifiers)
             ]
             for a, b in pairs:
-                if identifiers is _ALL and any(_has_lookalikes(s, unit_of, alike) for s in (a, b)):
+                pair = unit_of[id(a)], unit_of[id(b)]
+                if identifiers is _ALL and _has_lookalikes(pair, set(unit_of.values()), alike):
                     continue
                 if sum(a is x or b is y for x, y in pairs) == 1:
-                    joined = _join(unit_of[id(a)], unit_of[id(b)], rule, everything)
+                    joined = _join(*pair, rule, everything)
                     unit_of |= {id(s): joined for s in joined.sightings}
 
     units = _settle_doubts(list(dict.fromkeys(unit_of.values())))

@@ -95,6 +95,18 @@ def test_twins_of_which_opencl_and_cuda_each_show_one_are_not_matched_by_name():
     assert all("not unique" in unit.doubt(source) for source in ("directml", "cuda"))
 
 
+@pytest.mark.parametrize(("source", "name"), [("system", ""), ("directml", f"{RADEON} 16GB")])
+def test_a_twin_counts_whatever_its_list_calls_it(source, name):
+    twins = [replace(seen(source, RADEON, n, bus=n + 1), name=name) for n in (0, 1)]
+    unit = unit_of(match([opencl(RADEON), seen("hip", RADEON, 0, bus=2), *twins]), 0)
+    assert unit.number("hip") is None and "not unique" in unit.doubt("hip")
+
+
+def test_two_drivers_with_their_own_uuids_are_not_twins():
+    drivers = [opencl(RTX, 0, uuid="aa"), opencl(RTX, 1, uuid="bb")]
+    assert unit_of(match([*drivers, seen("directml", RTX, 0, luid=1)]), 0).number("directml") == 0
+
+
 @pytest.mark.parametrize(
     ("name", "number", "how"),
     [
