@@ -6,7 +6,6 @@ that an engine which stays on the OpenCL device can take its place.
 
 from __future__ import annotations
 
-import threading
 import time
 from collections.abc import Callable
 from typing import Any, TypeAlias
@@ -50,7 +49,7 @@ class Flight:
     ) -> None:
         self._engine, self._operands, self._wait, self._state = engine, operands, wait, state
         self._produced: Produced | None = None
-        self._open, self._wanted, self._inferring = True, True, threading.Lock()
+        self._open = self._wanted = True
         self._lane, self._plan = engine.take(key)
 
     def send(self) -> None:
@@ -58,12 +57,11 @@ class Flight:
 
     def infer(self) -> None:
         """Run the model, on any thread."""
-        with self._inferring:
-            if self._wanted:
-                start = time.perf_counter()
-                self._produced = self._plan.infer(self._state)
-                if tracing.tracer:
-                    tracing.tracer.inference(start, time.perf_counter())
+        if self._wanted:
+            start = time.perf_counter()
+            self._produced = self._plan.infer(self._state)
+            if tracing.tracer:
+                tracing.tracer.inference(start, time.perf_counter())
 
     def interrupt(self) -> None:
         """Keep the model from starting, or make it fail at its next node."""
@@ -78,12 +76,11 @@ class Flight:
         return results
 
     def abandon(self) -> None:
-        self._wanted = False
-        with self._inferring:  # The model must not lose its memory while it runs.
-            if self._open:
-                self._plan.abandon()
-                self._lane.binding.options.terminate = False
-                self._close()
+        """Give the run up. The model must not be running."""
+        if self._open:
+            self._plan.abandon()
+            self._lane.binding.options.terminate = False
+            self._close()
 
     def _close(self) -> None:
         self._open, self._operands, self._produced, self._state = False, [], None, None

@@ -35,7 +35,7 @@ _STOP_SPINNING = "session.force_spinning_stop"
 _SPIN_MICROSECONDS = "session.intra_op.spin_duration_us"  # Unknown to 1.24, which ignores it.
 _RECORD_NODES = "session.record_ep_graph_assignment_info"
 
-_options_lock = threading.Lock()
+_options_lock = threading.RLock()
 # ONNX Runtime's options can be neither copied nor undone, so what went into them is remembered.
 _applied: weakref.WeakKeyDictionary[Any, tuple[dict[str, int], object]] = (
     weakref.WeakKeyDictionary()

@@ -11,7 +11,7 @@ from clbridge.hardware.placement import Placement
 from clbridge.hardware.providers import OPENVINO, Provider, Settings
 from clbridge.hardware.runtime import onnxruntime
 
-_lock = threading.Lock()
+_lock = threading.RLock()
 
 
 def offers_of(provider: Provider) -> list[Any]:

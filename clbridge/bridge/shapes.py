@@ -24,7 +24,7 @@ class OutputShapes:
         self._static = all(
             fixed(info.shape) is not None for info in model.signature.inputs.values()
         )
-        self._lock = threading.Lock()
+        self._lock = threading.RLock()
         self._seen: dict[tuple[str, frozenset[tuple[str, Shape]]], Shape] = {}
         self._misdeclared: set[str] = set()
         self._data_dependent: set[str] = set()

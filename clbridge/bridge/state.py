@@ -73,7 +73,7 @@ class Carry:
         self._model, self._links, self._initial = model, links, initial
         #: The device on which each output is to stay, or None for the host.
         self.outputs = outputs
-        self.lock = threading.Lock()
+        self.lock = threading.RLock()
         self.inputs = [
             _Carried(name, value_at(address_of(array), array.shape, array.dtype), True)
             for name, array in initial.items()

@@ -2,15 +2,17 @@
 
 Every OpenCL call stays on the caller's thread and queue. Only inference has a thread of its own.
 
-Ctrl-C can strike between any two lines of the caller's thread. So the two talk through queues
-that are written in C: an executor's own locks can be left held.
+Ctrl-C can strike between any two lines of the caller's thread, and leave any lock held. So the two
+share no lock, and talk through queues that are written in C.
 """
 
 from __future__ import annotations
 
+import _thread
 import atexit
 import collections
 import contextlib
+import os
 import queue
 import threading
 from collections.abc import Callable, Generator, Iterator
@@ -34,13 +36,15 @@ class _Pipeline:
         self._pending = 0
         self._todo: queue.SimpleQueue[Flight | None] = queue.SimpleQueue()
         self._outcomes: queue.SimpleQueue[BaseException | None] = queue.SimpleQueue()
-        self._orphaned = False
+        self._launched = self._stopped = self._orphaned = False
+        self._process = os.getpid()
         self._worker = threading.Thread(target=self._work, name="clbridge-stream", daemon=True)
 
     def results(self, source: Iterator[Any], depth: int) -> Iterator[dict[str, Tensor]]:
         failures = []
         _open.add(self)
-        self._worker.start()
+        self._launched = bool(_thread.start_new_thread(self._start, ()))
+        self._await_outcome()
         while True:
             try:
                 self._add(next(source))
@@ -65,23 +69,37 @@ class _Pipeline:
         self._todo.put(self._flights[-1])
         self._pending += 1
 
+    def _start(self) -> None:
+        """On a bare thread, out of Ctrl-C's reach: ``Thread.start`` takes locks of its own."""
+        try:
+            self._worker.start()
+        except BaseException as error:
+            self._stopped = True
+            self._outcomes.put(error)
+
     def _work(self) -> None:
+        self._outcomes.put(None)
         try:
             for flight in iter(self._todo.get, None):
                 flight.infer()
                 self._outcomes.put(None)
         except BaseException as error:  # Later frames are not run: they would touch the state.
             self._outcomes.put(error)
+        self._stopped = True
+        self._outcomes.put(None)
         if self._orphaned:
             self._abandon()
 
-    def _oldest(self) -> dict[str, Tensor]:
+    def _await_outcome(self) -> None:
         outcome: list[BaseException | None] = []
         while not outcome:
             with contextlib.suppress(queue.Empty):
                 outcome.append(self._outcomes.get(timeout=_PATIENCE))
         if outcome[0] is not None:
             raise outcome.pop()  # type: ignore[misc]
+
+    def _oldest(self) -> dict[str, Tensor]:
+        self._await_outcome()
         try:
             results = self._flights[0].receive()
         except cl.Error as error:
@@ -92,14 +110,22 @@ class _Pipeline:
 
     def close(self) -> None:
         """Stop, and release everything. A second call finishes one that was interrupted."""
+        if self._process != os.getpid():  # A forked child has no worker to wait for.
+            return
         self._todo.put(None)
         for flight in self._flights:
             flight.interrupt()
         # The garbage collector may drop a stream on any thread.
-        self._orphaned = threading.current_thread() is self._worker
+        on_worker = threading.get_ident() == self._worker.ident
+        self._orphaned = on_worker and not self._stopped
         if not self._orphaned:
+            # The model must not lose its memory while it runs. An interrupted join() may say
+            # that a thread has ended before it has.
+            while self._launched and not self._stopped:
+                with contextlib.suppress(queue.Empty):
+                    self._outcomes.get(timeout=_PATIENCE)
             self._abandon()
-            if self._worker.is_alive():
+            if not on_worker and self._worker.is_alive():
                 self._worker.join()
             # An interrupted run's traceback leads back here, and would keep the session alive.
             while not self._outcomes.empty():

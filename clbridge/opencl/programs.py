@@ -30,7 +30,8 @@ class Kernel:
     def __init__(self, program: cl.Program, device: cl.Device, name: str, signature: str) -> None:
         self._kernel = cl.Kernel(program, name)
         self._kernel.set_scalar_arg_dtypes([_ARGUMENT_TYPES[code] for code in signature])
-        self._lock = threading.Lock()
+        # Reentrant, because on Python 3.14 Ctrl-C can leave the main thread holding it.
+        self._lock = threading.RLock()
         limit = self._kernel.get_work_group_info(cl.kernel_work_group_info.WORK_GROUP_SIZE, device)
         #: A power of two that suits a GPU as the size of a work group.
         self.group: int = 1 << min(256, limit, device.max_work_item_sizes[0]).bit_length() - 1

@@ -32,7 +32,7 @@ class Workspace:
         self.collect, self.suppress, self.follow = kernels
         self.group = 1 if cpu else group
         #: Held from ``prepare`` until the last kernel that uses the memory is enqueued.
-        self.lock = threading.Lock()
+        self.lock = threading.RLock()
         self.keys, self.kept, self.counts = (memory.allocate(info, 1) for _ in range(3))
         #: ``suppress`` leaves them so. The caller says when it has been enqueued.
         self.counts_are_zero = False

@@ -193,9 +193,10 @@ def test_ctrl_c_at_every_line(queue, copy, ending):
         def trace(code, event, _, countdown=countdown):
             if not code.f_code.co_filename.endswith(files):
                 return None
-            # Python takes no signal on entering a block, but traces a line there.
-            source = linecache.getline(code.f_code.co_filename, code.f_lineno).split()
-            exposed = event == "line" and source[0] not in ("with", "try:")
+            # Python takes no signal at a try. The allocator's lock, which the worker never takes,
+            # would stay held for later tests' threads.
+            source = linecache.getline(code.f_code.co_filename, code.f_lineno).strip()
+            exposed = event == "line" and source not in ("try:", "with _lock:")
             if exposed and next(countdown) == 0:
                 raise KeyboardInterrupt
             return trace
@@ -216,6 +217,20 @@ def test_ctrl_c_at_every_line(queue, copy, ending):
         assert not mapped(x.base_data), line
         assert firsts(session.stream([x] * 2, copy=copy)) == [-1, -1]
     assert line > 100
+
+
+def test_ctrl_c_cannot_reach_the_start_of_the_thread(queue, monkeypatch):
+    starters = []
+
+    def start(thread):
+        starters.append(threading.get_ident())
+        raise RuntimeError("can't start new thread")
+
+    session = cb.Session(queue, NEG)
+    monkeypatch.setattr(threading.Thread, "start", start)
+    with pytest.raises(RuntimeError, match="can't start"):
+        next(session.stream([frame(queue, 1)]))
+    assert len(starters) == 1 and threading.get_ident() not in starters
 
 
 def test_shapes_that_depend_on_the_data(queue, route):
