@@ -33,10 +33,10 @@ INLINE corners find_corners(const mapping *m, int x, int y)
                      top, LESSER(top + 1, m->high.y), v - top};
 }
 
-// A weight of zero must not let an infinite neighbour through.
+// A weight of zero must not let an infinite neighbour through, nor rounding move a flat area.
 INLINE real between(real a, real b, real share)
 {
-    return share > 0.0f ? a * (1.0f - share) + b * share : a;
+    return share > 0.0f && a != b ? a * (1.0f - share) + b * share : a;
 }
 
 INLINE real logit_row(view logits, const mapping *m, const corners *c, global const uchar *row)

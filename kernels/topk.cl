@@ -11,6 +11,14 @@ INLINE float read_score(global const uchar *at)
 #endif
 }
 
+// A million small shares would vanish in a plain float sum.
+INLINE void add_compensated(real value, real *sum, real *lost)
+{
+    const real term = value - *lost, next = *sum + term;
+    *lost = next - *sum - term;
+    *sum = next;
+}
+
 #define PARAMETERS                                                                       \
     global const uchar *scores, long offset, long outer_stride, long inner_stride,       \
     long inner_rows, long stride, int n, int k, int softmax, global ulong *all_keys,     \
@@ -44,9 +52,9 @@ kernel void topk(PARAMETERS)
     sort_keys(keys, k);
 
     const float top = SCORE(index_of(keys[0]));
-    float sum = 0.0f;
+    float sum = 0.0f, lost = 0.0f;
     for (uint i = id, stop = softmax ? n : 0; i < stop; i += GROUP)
-        sum += counted_share(SCORE(i), top);
+        add_compensated(counted_share(SCORE(i), top), &sum, &lost);
     sums[id] = sum;
     for (uint gap = GROUP / 2; gap; gap /= 2) {
         barrier(CLK_LOCAL_MEM_FENCE);
@@ -66,17 +74,13 @@ kernel void topk(PARAMETERS)
 
 INLINE float sum_of_shares(global const uchar *scores, long stride, int n, float top)
 {
-    // Compensated, because a million small shares would vanish in a plain float sum.
     float16 sums = 0.0f, lost = 0.0f;
     for (int start = 0; start < n; start += 16) {
         float lanes[16];
         for (int i = 0; i < 16; i++)
             lanes[i] = start + i < n ? SCORE(start + i) : NAN;
         const float16 x = vload16(0, lanes);
-        const float16 term = (x != x ? 0.0f : x == top ? 1.0f : exp(x - top)) - lost;
-        const float16 next = sums + term;
-        lost = next - sums - term;
-        sums = next;
+        add_compensated(x != x ? 0.0f : x == top ? 1.0f : exp(x - top), &sums, &lost);
     }
     const float8 eight = sums.lo + sums.hi;
     return dot(eight.lo + eight.hi, (float4)1.0f);

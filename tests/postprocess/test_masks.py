@@ -144,6 +144,13 @@ def test_it_waits_on_the_device_and_reuses_out(either_queue, monkeypatch):
     assert out.get().all()
 
 
+@pytest.mark.parametrize("level", [0.3, 0.7, 0.9])
+def test_resizing_lifts_no_flat_area_over_the_threshold(queue, kernels, level):
+    spec, fmt = cb.PreprocessSpec(640, 640, fit="letterbox"), cb.FrameFormat("rgb", 1920, 1080)
+    flat = tensor_of(queue, np.full((1, 160, 160), level, "f"))
+    assert not cb.binary_mask(flat, level, geometry=spec.geometry(fmt), kernels=kernels).get().any()
+
+
 def test_wrong_arguments(queue):
     x, spec = tensor_of(queue, noise(2, 3, 4, 4)), cb.PreprocessSpec(4, 4)
     with pytest.raises(ValueError, match=r"\[B, C, H, W\]"):

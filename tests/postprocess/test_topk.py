@@ -50,6 +50,12 @@ def test_a_large_vocabulary(queue, kernels, k):
     assert_allclose(values.get(), np.take_along_axis(softmax(scores), order, -1), rtol=2e-5)
 
 
+def test_millions_of_tiny_shares_still_count(queue, kernels):
+    scores = np.r_[0, np.full(4_000_000, -17)].astype("f")
+    values, _ = cb.topk(tensor_of(queue, scores), 1, softmax=True, kernels=kernels)
+    assert_allclose(values.get(), 1 / (1 + 4e6 * np.exp(-17)), rtol=2e-5)
+
+
 @pytest.mark.kernels
 @pytest.mark.parametrize(
     ("scores", "order", "shares"),
