@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import os
+import warnings
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import KW_ONLY, dataclass
 from typing import TYPE_CHECKING, Any, Literal
@@ -122,6 +123,13 @@ class PreprocessSpec:
         with np.errstate(over="ignore", invalid="ignore"):
             gain, bias = normalisation(self)
             peak = np.abs([bias, bias + 255 * gain]).max()
+        if np.min(self.mean) > 255 * np.max(np.abs(self.scale)) * 2:
+            warnings.warn(
+                f"mean={self.mean} is far above the brightest pixel, which scale makes "
+                f"{255 * np.max(self.scale):g}. If mean and std are on 0..255, pass scale=1.",
+                RuntimeWarning,
+                stacklevel=4,
+            )
         floating = self.dtype.startswith("float")
         if not peak <= float(np.finfo(self.dtype if floating else "float32").max):
             raise ValueError(

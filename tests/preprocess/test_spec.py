@@ -1,5 +1,6 @@
 import json
 import pickle
+import warnings
 
 import numpy as np
 import pytest
@@ -150,6 +151,14 @@ def test_a_config_gives_exactly_its_resize():
 def test_steps_that_cannot_be_honoured_are_named(config, named):
     with pytest.raises(ValueError, match=named):
         Spec.from_config(config)
+
+
+def test_statistics_in_levels_with_the_default_scale_are_warned_of():
+    with pytest.warns(RuntimeWarning, match="pass scale=1") as caught:
+        Spec(224, 224, mean=(123.675, 116.28, 103.53), std=58)
+    assert caught[0].filename == __file__
+    with warnings.catch_warnings(action="error"):
+        Spec(224, 224, mean=(123.675, 116.28, 103.53), std=58, scale=1)
 
 
 def test_keywords_replace_a_refused_step():
