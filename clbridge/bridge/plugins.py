@@ -7,7 +7,7 @@ import threading
 from typing import Any
 
 from clbridge.errors import BridgeError, require
-from clbridge.hardware.placement import Placement
+from clbridge.hardware.placement import Placement, luid_option
 from clbridge.hardware.providers import OPENVINO, Provider, Settings
 from clbridge.hardware.runtime import onnxruntime
 
@@ -88,7 +88,7 @@ def _meant_by_openvino_options(given: Settings, offers: list[Any]) -> list[Any]:
         return {
             ("device_type", name.lower()),
             ("device_type", name.lower().partition(".")[0]),
-            ("device_luid", luid.to_bytes(8, "little").hex()),
+            ("device_luid", luid_option(luid)),
         }
 
     wanted = {key: value for key, value in given.items() if key in OPENVINO.selectors}

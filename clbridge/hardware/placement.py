@@ -33,6 +33,11 @@ def _suits(provider: Provider, unit: Unit) -> bool:
     return unit.kind == "cpu" or provider.vendor in (None, vendor)
 
 
+def luid_option(luid: int) -> str:
+    """A LUID as ``device_luid`` spells it."""
+    return luid.to_bytes(8, "little").hex()
+
+
 def aim(provider: Provider, unit: Unit, units: Sequence[Unit]) -> Settings | str | None:
     """The options that put ``provider`` on ``unit``; or why nobody can tell; or None if it
     cannot run there."""
@@ -46,7 +51,7 @@ def aim(provider: Provider, unit: Unit, units: Sequence[Unit]) -> Settings | str
     if not rivals or not provider.kinds:
         return settings
     if provider.told_apart_by == "luid" and (luid := unit.first("luid")):
-        return settings | {"device_luid": luid.to_bytes(8, "little").hex()}
+        return settings | {"device_luid": luid_option(luid)}
     integrated = unit.first("integrated")
     if (
         provider.told_apart_by == "power"

@@ -1,17 +1,15 @@
 import dataclasses
 
-import cv2
 import numpy as np
 import pyopencl as cl
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 from numpy.testing import assert_allclose, assert_array_equal
-from PIL import Image
 
 import clbridge as cb
 from tests.preprocess.test_sources import image_of
-from tests.support import cases, frames, reference
+from tests.support import accuracy, cases, frames, reference
 from tests.support.memory import buffer_of, tensor_of
 
 SPEC = cb.PreprocessSpec(16, 12, scale=1)
@@ -61,20 +59,18 @@ def test_samples_between_two_pixels_fall_as_in_the_libraries(
     widths, source = range(1, row.size + 1), buffer_of(queue, row)
     boxes = tensor_of(queue, np.int32([[0, 0, width, 1] for width in widths]))
 
-    def theirs(part, size):
-        if antialias:
-            method = Image.Resampling.BOX if interpolation == "area" else Image.Resampling.NEAREST
-            return np.array(Image.fromarray(part).resize(size, method))
-        method = cv2.INTER_AREA if interpolation == "area" else cv2.INTER_NEAREST
-        return cv2.resize(part, size, interpolation=method)
-
     for target in (18, 33, 50, 105, 224):
         spec = cb.PreprocessSpec(
             target, 1, interpolation=interpolation, antialias=antialias, channels="gray", scale=1
         )
         preprocess = cb.Preprocessor(queue, spec, kernels=kernels)
         ours = preprocess.crops(source, cb.FrameFormat("gray", row.size, 1), boxes).get()
-        expected = [theirs(row[:, :width].astype("f"), (target, 1)) for width in widths]
+        expected = [
+            accuracy.library_resize(
+                row[:, :width].astype("f"), (target, 1), interpolation, antialias
+            )
+            for width in widths
+        ]
         assert_allclose(ours[:, 0], expected, atol=0.005, err_msg=f"to {target} pixels")
 
 

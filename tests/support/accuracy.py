@@ -19,6 +19,13 @@ OPENCV = {
 PILLOW = {"nearest": "NEAREST", "linear": "BILINEAR", "cubic": "BICUBIC", "area": "BOX"}
 
 
+def library_resize(picture, size, interpolation, antialias):
+    if antialias:
+        method = Image.Resampling[PILLOW[interpolation]]
+        return np.array(Image.fromarray(picture).resize(size, method))
+    return cv2.resize(picture, size, interpolation=OPENCV[interpolation])
+
+
 def errors(queue, kernels, data, name, interpolation, antialias):
     """In levels: the most from the reference, and the worst 99.9th percentile from the library."""
     from_reference = from_library = 0
@@ -32,12 +39,7 @@ def errors(queue, kernels, data, name, interpolation, antialias):
             spec = cb.PreprocessSpec(*size, interpolation=interpolation, antialias=antialias)
             tensor = cb.Preprocessor(queue, spec, kernels=kernels)(buffer_of(queue, block), fmt)
             ours = reference.as_levels(tensor.get()[0], spec)
-            if antialias:
-                theirs = np.array(
-                    Image.fromarray(rgb).resize(size, Image.Resampling[PILLOW[interpolation]])
-                )
-            else:
-                theirs = cv2.resize(rgb, size, interpolation=OPENCV[interpolation])
+            theirs = library_resize(rgb, size, interpolation, antialias)
             exact = reference.levels(frames.decoded(name, parts, fmt.matrix, fmt.range), spec, fmt)
             from_reference = max(from_reference, np.abs(ours - exact).max())
             from_library = max(from_library, np.percentile(np.abs(ours - theirs), 99.9))
