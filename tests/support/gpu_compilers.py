@@ -5,11 +5,12 @@ import functools
 import os
 import re
 import subprocess
+import sys
 import tempfile
 from pathlib import Path
 from typing import NamedTuple
 
-from tests.support import machine
+from tests.support import machine, ptx
 
 
 class Report(NamedTuple):
@@ -26,6 +27,11 @@ class Report(NamedTuple):
     main_loop: collections.Counter | None = None
     #: For AMD: the instructions on doubles.
     doubles: int | None = None
+    #: For NVIDIA: how often each instruction is in the kernel's PTX, by its full name, such as
+    #: ``ld.global.nc.v4.f32``. ``ptx.global_bytes`` gives the width of a load or a store.
+    instructions: collections.Counter | None = None
+    #: For NVIDIA: the same for each outermost loop.
+    loops: list[collections.Counter] | None = None
 
     @property
     def multiply_adds(self):
@@ -60,12 +66,6 @@ def _run(program, *arguments, cwd):
     return done.stdout
 
 
-def _clang(work, *options):
-    flags = "-x", "cl", "-cl-std=CL1.2", "-O3", "-S", "-o", "program.s"
-    _run("debian/usr/lib/llvm-22/bin/clang", *flags, *options, "program.cl", cwd=work)
-    return (work / "program.s").read_text("utf-8")
-
-
 def _number(pattern, text):
     return int(re.search(pattern, text)[1])
 
@@ -73,10 +73,13 @@ def _number(pattern, text):
 def _amd(work, target, options):
     libraries = folder() / "conda/lib/amdgcn/bitcode"
     # Clang would compile each kernel a second time, as a function for other kernels to call.
-    assembly = _clang(
-        work, "-target", "amdgcn-amd-amdhsa", f"-mcpu={target}", *options,
-        f"--rocm-device-lib-path={libraries}", "-mllvm", "-amdgpu-internalize-symbols",
+    _run(
+        "debian/usr/lib/llvm-22/bin/clang", "-x", "cl", "-cl-std=CL1.2", "-O3", "-S",
+        "-target", "amdgcn-amd-amdhsa", f"-mcpu={target}", f"--rocm-device-lib-path={libraries}",
+        "-mllvm", "-amdgpu-internalize-symbols", *options, "-o", "program.s", "program.cl",
+        cwd=work,
     )  # fmt: skip
+    assembly = (work / "program.s").read_text("utf-8")
     for name in re.findall(r"\.amdhsa_kernel (\w+)", assembly):
         code, notes = re.search(
             rf"^{name}:(.*?)\.amdhsa_kernel(.*?; Occupancy)", assembly, re.M | re.S
@@ -108,16 +111,23 @@ def loops_of(code):
 
 
 def _nvidia(work, target, options):
-    # libclc cannot read images for NVIDIA. A load of four values stands in for the read.
-    options = [*options, "-Dread_imagef(image,sampler,at)=(*(global float4 *)as_ulong(at))"]
-    for library in "debian/usr/lib/clc/nvptx64--nvidiacl", "conda/nvvm/libdevice/libdevice.10":
-        options += "-Xclang", "-mlink-builtin-bitcode", "-Xclang", f"{folder() / library}.bc"
-    assembly = _clang(work, "-target", "nvptx64-nvidia-nvcl", f"-march={target}", *options)
-    entries = ",".join(re.findall(r"\.entry (\w+)", assembly))
-    log = _run("conda/bin/ptxas", "-v", f"-arch={target}", "-e", entries, "program.s", cwd=work)
+    library = folder() / "debian/usr/lib/x86_64-linux-gnu/nvidia/current/libnvidia-nvvm.so.4"
+    script = Path(__file__).with_name("nvidia_compiler.py")
+    # Without its site packages, Python starts in a fraction of the time.
+    _run(sys.executable, "-I", "-S", str(script), str(library), target, *options, cwd=work)
+    # The compiler lets through any inline PTX. Only ptxas knows what the target has.
+    log = _run("conda/bin/ptxas", "-v", f"-arch={target}", "program.ptx", cwd=work)
+    kernels = ptx.kernels_in((work / "program.ptx").read_text("utf-8"))
     for name, notes in re.findall(r"entry function '(\w+)'(.*?Used [^\n]*)", log, re.S):
-        spilled = max(map(int, re.findall(r"(\d+) bytes (?:cumulative )?stack", notes)))
-        yield Report(name, spilled, registers=_number(r"Used (\d+) registers", notes))
+        shared = re.search(r"(\d+) bytes smem", notes)
+        yield Report(
+            name,
+            max(map(int, re.findall(r"(\d+) bytes (?:cumulative )?stack", notes))),
+            registers=_number(r"Used (\d+) registers", notes),
+            local_bytes=int(shared[1]) if shared else 0,
+            instructions=ptx.instructions_in(kernels[name]),
+            loops=ptx.loops_in(kernels[name]),
+        )
 
 
 def _intel(work, target, options):
@@ -134,8 +144,15 @@ def _intel(work, target, options):
         yield Report(name, spilled, simd=_number(r"simd_size: +(\d+)", notes))
 
 
-#: AMD's Vega and RDNA 2, Intel's Gen12 and Arc, and NVIDIA's Ampere.
-TARGETS = {"gfx900": _amd, "gfx1030": _amd, "tgllp": _intel, "dg2": _intel, "sm_86": _nvidia}
+#: AMD's Vega and RDNA 2, Intel's Gen12 and Arc, and NVIDIA's Turing and Ampere.
+TARGETS = {
+    "gfx900": _amd,
+    "gfx1030": _amd,
+    "tgllp": _intel,
+    "dg2": _intel,
+    "sm_75": _nvidia,
+    "sm_86": _nvidia,
+}
 
 
 @functools.cache
