@@ -18,10 +18,10 @@ from benchmarks.test_end_to_end import FORMAT, UltraFace
 from clbridge.cli.report import duration, size
 from tests.compiler.test_models import free_sizes, native
 from tests.support import frames
-from tests.support.activations import arena_and_live_bytes
 from tests.support.graphs import chain
 from tests.support.memory import buffer_of
 from tests.support.models import plain_run
+from tests.support.planning import arena_and_live_bytes
 
 
 def runtime_session(path):

@@ -89,7 +89,7 @@ def test_nms_memory(queue, row, n):
     for multi_label in (False, True):
         own = cl.CommandQueue(queue.context)  # Scratch memory belongs to a queue.
         cb.detect(tensor_of(own, yolo_head(n, n)), "yolov8", multi_label=multi_label).get()
-        used = sum(size for size, _ in info_of(own).scratch.values())
+        used = sum(info_of(own).scratch._sizes.values())
         cells["multi-label" if multi_label else "best class"] = report.size(used)
     row("NMS scratch memory, every box a candidate", cells)
 

@@ -22,6 +22,10 @@ class BridgeError(RuntimeError):
     """
 
 
+class MatrixUnitWarning(RuntimeWarning):
+    """A session runs without the matrix unit that it was asked to use."""
+
+
 def integer(name: str, value: Any, low: int | None = None, high: int | None = None) -> int:
     """Return ``value`` as an ``int`` within ``low..high``, or raise an error that names it."""
     if type(value) is bool or not hasattr(value, "__index__"):

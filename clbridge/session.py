@@ -21,9 +21,9 @@ from clbridge.model.signature import TensorInfo
 from clbridge.model.source import ModelSource
 from clbridge.model.state import State, unpack
 from clbridge.opencl import queues
-from clbridge.opencl.layout import DType, Shape
 from clbridge.opencl.tensor import Tensor, empty
 from clbridge.opencl.wrapping import Source
+from clbridge.plans.layout import DType, Shape
 
 Input: TypeAlias = Source | NDArray[Any] | float
 Inputs: TypeAlias = Input | Mapping[str, Input]
@@ -44,7 +44,7 @@ class Session:
             on ``queue``, so that tensors stay on the device. Any other name, such as
             ``"directml"``, either starts or raises an error: the CPU never silently replaces it. To
             give a provider options, pass ``(name, options)``. The options of ``"opencl"`` are
-            ``kernels``, ``precision`` and ``tune``.
+            ``kernels``, ``precision``, ``matrix_unit`` and ``tune``.
         route: How tensors reach ONNX Runtime. ``"auto"`` chooses a route per tensor. ``"mapped"``
             maps each buffer, ``"staged"`` copies it through pinned memory, and ``"svm"`` requires
             shared virtual memory.

@@ -17,11 +17,11 @@ from clbridge.frames.tensor_format import free_size, tensor_shape
 from clbridge.frames.tiles import TileAxis, trimmings
 from clbridge.model.signature import admits
 from clbridge.opencl import executor, queues
-from clbridge.opencl.layout import Shape
 from clbridge.opencl.operations import execute
-from clbridge.opencl.planes import by_part
 from clbridge.opencl.tensor import Tensor, empty
 from clbridge.opencl.wrapping import Source
+from clbridge.plans.layout import Shape
+from clbridge.plans.planes import by_part
 from clbridge.postprocess.stitch import BLENDABLE, Order, plan_stitch
 from clbridge.preprocess.preprocessor import FrameSource
 from clbridge.preprocess.spec import PreprocessSpec

@@ -8,8 +8,8 @@ from typing import Any
 
 from clbridge.bridge.loading import RuntimeModel
 from clbridge.model.engine import Direction, Transfer
-from clbridge.opencl.layout import HOST_ALLOCATED, HOST_FORCED, HOST_POINTER, Storage
 from clbridge.opencl.queues import QueueInfo
+from clbridge.plans.layout import HOST_ALLOCATED, HOST_FORCED, HOST_POINTER, Storage
 
 _INTEL = 0x8086
 

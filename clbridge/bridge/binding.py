@@ -9,7 +9,7 @@ from clbridge.bridge.loading import RuntimeModel
 from clbridge.errors import BridgeError
 from clbridge.hardware.runtime import message, onnxruntime
 from clbridge.model.signature import ONNX_TYPES
-from clbridge.opencl.layout import DType, Shape, array_at
+from clbridge.plans.layout import DType, Shape, array_at
 
 _FATAL_ONLY = 4
 

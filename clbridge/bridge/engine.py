@@ -20,9 +20,9 @@ from clbridge.hardware.providers import ProviderChoice
 from clbridge.model.engine import Call, Links, Transfer
 from clbridge.model.source import ModelSource
 from clbridge.opencl import tracing
-from clbridge.opencl.layout import Shape
 from clbridge.opencl.queues import info_of
 from clbridge.opencl.tensor import Tensor
+from clbridge.plans.layout import Shape
 
 _MAX_PLANS = 64
 

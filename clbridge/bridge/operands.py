@@ -16,11 +16,14 @@ from clbridge.bridge import accounting, routes
 from clbridge.bridge.binding import value_at
 from clbridge.bridge.staging import Staging
 from clbridge.model.engine import Direction
-from clbridge.opencl import executor, memory, strided, tracing
-from clbridge.opencl.commands import TensorRef
-from clbridge.opencl.layout import Layout, address_of
+from clbridge.opencl import executor, memory, tracing
+from clbridge.opencl.binding import bound_copy
 from clbridge.opencl.queues import info_of
+from clbridge.opencl.replay import replay
 from clbridge.opencl.tensor import Tensor, copy_into, data_of, tensor_layout
+from clbridge.plans import strided
+from clbridge.plans.layout import Layout, address_of
+from clbridge.plans.references import TensorRef
 
 #: Enqueues one command, given the run's operands and a wait list.
 Step: TypeAlias = Callable[[list[Any], memory.Wait], cl.Event]
@@ -98,8 +101,8 @@ class DeviceOperand(Operand):
             self._slot = f"The {direction} {name!r}"
             own, layout = TensorRef(self._slot, layout), tensor_layout(self._scratch)
             ends = (TensorRef("packed", layout), own)[:: 1 if inward else -1]
-            self._commands = strided.copy_commands(info, *ends)
-            self.copied_bytes += strided.copied_bytes(self._commands, nbytes)
+            self._packing = bound_copy(info, *ends)
+            self.copied_bytes += strided.copied_bytes(self._packing.plan, nbytes)
         self._offset = layout.offset
 
         if self.route == "staged" and not hidden:
@@ -137,7 +140,7 @@ class DeviceOperand(Operand):
 
     def _copy(self, operands: list[Any], wait: memory.Wait) -> cl.Event:
         slots = {self._slot: operands[self.index].base_data, "packed": self._dense_memory(operands)}
-        return executor.enqueue(self._queue, info_of(self._queue), self._commands, slots, wait)
+        return replay(self._queue, info_of(self._queue), self._packing, slots, wait)
 
     # A transfer's event is kept because dropping it would wait for the transfer.
 

@@ -22,9 +22,9 @@ from clbridge.hardware.runtime import message
 from clbridge.model.engine import Call, Direction, Transfer
 from clbridge.opencl import memory
 from clbridge.opencl.executor import record
-from clbridge.opencl.layout import Layout, bytes_at, new_layout
 from clbridge.opencl.queues import enqueue_marker, info_of
 from clbridge.opencl.tensor import Tensor, copy_into, empty, tensor_layout
+from clbridge.plans.layout import Layout, bytes_at, new_layout
 
 _ABOUT_SHAPE = re.compile("shape|size|dimension|rank", re.IGNORECASE)
 _NO_BYTES = np.empty(0, np.uint8)

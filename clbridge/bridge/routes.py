@@ -6,7 +6,8 @@ from typing import Literal, TypeAlias
 
 from clbridge.errors import BridgeError, choice
 from clbridge.model.engine import Direction, Route
-from clbridge.opencl.layout import (
+from clbridge.opencl.queues import QueueInfo
+from clbridge.plans.layout import (
     HOST_ALLOCATED,
     HOST_POINTER,
     HOST_UNREADABLE,
@@ -15,7 +16,6 @@ from clbridge.opencl.layout import (
     Layout,
     Storage,
 )
-from clbridge.opencl.queues import QueueInfo
 
 RouteChoice: TypeAlias = Literal["auto", "mapped", "staged", "svm"]
 

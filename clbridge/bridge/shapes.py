@@ -13,7 +13,7 @@ from typing import NamedTuple
 
 from clbridge.bridge.loading import RuntimeModel
 from clbridge.model.signature import Dims, admits, fixed
-from clbridge.opencl.layout import Shape
+from clbridge.plans.layout import Shape
 
 _MAX_REMEMBERED = 1024
 

@@ -10,10 +10,10 @@ import pyopencl as cl
 from numpy.typing import NDArray
 
 from clbridge.opencl import memory
-from clbridge.opencl.layout import Layout
 from clbridge.opencl.queues import info_of
 from clbridge.opencl.tensor import Tensor, assemble, empty
 from clbridge.opencl.wrapping import wrap
+from clbridge.plans.layout import Layout
 
 
 class Staging:
@@ -56,5 +56,6 @@ class Staging:
                 del self._blocks[key]
                 self.outgrown = True
             # Pinning is slow, so a block that has to grow leaves room to grow again.
-            self._blocks[key] = make(max(nbytes, min(size * 3 // 2, self._info.max_allocation)))
+            grown = min(size * 3 // 2, self._info.profile.max_allocation)
+            self._blocks[key] = make(max(nbytes, grown))
         return self._blocks[key]

@@ -14,7 +14,7 @@ from numpy.typing import NDArray
 from clbridge.bridge.binding import device_of, download, value_at
 from clbridge.bridge.loading import RuntimeModel
 from clbridge.model.engine import Direction, Links, Transfer
-from clbridge.opencl.layout import address_of, bytes_at
+from clbridge.plans.layout import address_of, bytes_at
 
 
 @dataclass

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import faulthandler
+import functools
 import json
 import os
 import sys
@@ -17,6 +18,7 @@ from numpy.typing import NDArray
 import clbridge as cb
 from clbridge.bridge import starting
 from clbridge.cli import devices, families
+from clbridge.errors import MatrixUnitWarning
 from clbridge.hardware import from_opencl, providers, runtime
 from clbridge.hardware.placement import Placement
 from clbridge.model import probes
@@ -178,9 +180,16 @@ def _families(queue: cl.CommandQueue, request: dict[str, Any]) -> dict[str, Any]
         raise _Skipped("It needs ONNX Runtime. Any flavour will do.") from None
 
     def one(family: str) -> dict[str, Any]:
-        return _judged(lambda: {"detail": families.check(queue, family, request["options"])})
+        with warnings.catch_warnings(record=True) as caught:
+            warnings.simplefilter("always", MatrixUnitWarning)
+            detail = families.check(queue, family, request["options"])
+        if reasons := [str(w.message) for w in caught if w.category is MatrixUnitWarning]:
+            raise _Warning(reasons[0])
+        return {"detail": detail}
 
-    return {"parts": {family: one(family) for family in request["families"]}}
+    return {
+        "parts": {family: _judged(functools.partial(one, family)) for family in request["families"]}
+    }
 
 
 def _findings(request: dict[str, Any]) -> dict[str, Any]:

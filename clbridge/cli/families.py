@@ -32,6 +32,10 @@ FAMILIES = {
         steps = Range(zero, count, one)  wave = Sin(steps)  w = Reshape(wave, shape)
         Conv = Conv<pads = [1, 1, 1, 1]>(x, w)  hidden = Conv<pads = [1, 1, 1, 1]>(x, w)
         MaxPool = MaxPool<kernel_shape = [3, 3], strides = [2, 2]>(hidden) }""",
+    # These are large enough for a matrix unit.
+    "half": """(float16[1, 19, 9, 11] x, float16[21, 19, 3, 3] w, float16[13, 136] a,
+        float16[136, 21] b) => (float16[1, 21, 9, 11] Conv, float16[13, 21] MatMul) {
+        Conv = Conv<pads = [1, 1, 1, 1]>(x, w)  MatMul = MatMul(a, b) }""",
     "attention": """(float[2, 21, 19] q, float[2, 19, 37] k, float[2, 37, 19] v)
         => (float[2, 21, 19] Attention) {
         scores = MatMul(q, k)  shares = Softmax(scores)  Attention = MatMul(shares, v) }""",
@@ -63,11 +67,12 @@ def check(queue: cl.CommandQueue, family: str, settings: Mapping[str, str]) -> s
     for info in plain.get_inputs():
         # All values differ, even in float16, so TopK has no ties and no index is scattered twice.
         order = random.permutation(np.prod(info.shape)).reshape(info.shape).astype(np.int64)
-        fractions = (2.2 * order / order.size - 1.1).astype(np.float32)
+        fractions = (2.2 * order / order.size - 1.1).astype("f2" if "16" in info.type else "f4")
         values[info.name] = order if "int" in info.type else fractions
     outputs = session.run({name: cb.from_dlpack(queue, v) for name, v in values.items()})
 
-    tolerance = agreement.Tolerance(session.provider_options.get("precision", "float32"))
+    asked = session.provider_options.get("precision", "float32")
+    tolerance = agreement.Tolerance("float16" if "float16" in text else asked)
     faults = [
         f"{name} {found.text}."
         for (name, tensor), expected in zip(outputs.items(), plain.run(None, values), strict=True)
@@ -76,4 +81,6 @@ def check(queue: cl.CommandQueue, family: str, settings: Mapping[str, str]) -> s
     if faults:
         raise cb.BridgeError("\n".join(faults))
     names = [name for name in outputs if "_" not in name]
-    return f"{', '.join(names)} agree{'s' * (len(names) == 1)} with the CPU provider"
+    summary = f"{', '.join(names)} {'agree' if names[1:] else 'agrees'} with the CPU provider"
+    uses_unit = "matrix_unit" in settings and "float16" in text
+    return f"{summary}. {session.provider_reason}" if uses_unit else summary

@@ -12,22 +12,23 @@ from numpy.typing import NDArray
 
 from clbridge.bridge.engine import BridgeEngine
 from clbridge.bridge.routes import RouteChoice
-from clbridge.compiler.builder import MAX_AXES, Target
-from clbridge.compiler.graph import Graph, Model, Node, dtype_of, plain
+from clbridge.compiler.builder import MAX_AXES
+from clbridge.compiler.graph import Graph, Model, OnnxNode, dtype_of, plain
+from clbridge.compiler.target import Target
 from clbridge.compiler.views import View, constant
 from clbridge.errors import BridgeError
 from clbridge.hardware import providers, runtime
 from clbridge.model.calls import Calls
 from clbridge.model.engine import Transfer
 from clbridge.model.signature import element_dtype
-from clbridge.opencl.layout import DType, Shape
 from clbridge.opencl.tensor import Tensor
+from clbridge.plans.layout import DType, Shape
 
 _FATAL_ONLY = 4
 _THREADED_PIECES = 16
 
 
-def _protos(node: Node) -> list[onnx.NodeProto]:
+def _protos(node: OnnxNode) -> list[onnx.NodeProto]:
     try:
         return [ir.serde.serialize_node(original) for original in node.originals]
     except ir.serde.SerdeError as error:
@@ -39,7 +40,7 @@ def _protos(node: Node) -> list[onnx.NodeProto]:
 
 def _serialised(
     model: Model,
-    nodes: Iterable[Node],
+    nodes: Iterable[OnnxNode],
     constants: Mapping[str, NDArray[Any]],
     inputs: Mapping[str, tuple[DType, tuple[int | None, ...]]],
     outputs: Iterable[str],
@@ -100,7 +101,7 @@ def _inferred_outputs(content: bytes) -> list[tuple[Shape, DType]]:
 
 def fold(
     model: Model,
-    node: Node,
+    node: OnnxNode,
     inputs: Mapping[str, NDArray[Any]],
     check_size: Callable[[Shape, DType], None],
 ) -> list[View | None] | None:
@@ -149,16 +150,16 @@ class Pieces:
     ) -> None:
         self._queue, self._model, self._target = queue, model, target
         self._route, self._options = route, options
-        self._made: dict[object, tuple[Piece, dict[Node, str]]] = {}
+        self._made: dict[object, tuple[Piece, dict[OnnxNode, str]]] = {}
 
     def next_piece(
         self,
-        left: Mapping[Node, str | None],
+        left: Mapping[OnnxNode, str | None],
         values: Mapping[str, View | None],
         outputs: Collection[str],
-    ) -> tuple[Piece | None, dict[Node, str]]:
+    ) -> tuple[Piece | None, dict[OnnxNode, str]]:
         """Make a piece from the leftover nodes that can run now, and return their reasons."""
-        chosen: dict[Node, str] = {}
+        chosen: dict[OnnxNode, str] = {}
         made: set[str] = set()
         for node, reason in left.items():
             if reason and all(name in values or name in made for name in node.needs()):
@@ -179,11 +180,11 @@ class Pieces:
 
     def _make(
         self,
-        chosen: dict[Node, str],
-        left: Sequence[Node],
+        chosen: dict[OnnxNode, str],
+        left: Sequence[OnnxNode],
         values: Mapping[str, View | None],
         outputs: Collection[str],
-    ) -> tuple[Piece, dict[Node, str]]:
+    ) -> tuple[Piece, dict[OnnxNode, str]]:
         while True:
             nodes = [node for node in left if node in chosen]
             wanted = {*outputs, *(n for node in left if node not in chosen for n in node.needs())}
@@ -191,7 +192,7 @@ class Pieces:
             content = _serialised(
                 self._model,
                 nodes,
-                {name: x.numpy() for name, x in given.items() if x.steady},
+                {name: x.rounded() for name, x in given.items() if x.steady},
                 {name: _declared(x) for name, x in given.items() if not x.steady},
                 [name for node in nodes for name in node.outputs if name in wanted],
             )
@@ -221,7 +222,7 @@ class Pieces:
         options.intra_op_num_threads = 1
         return options
 
-    def _foreign_outputs(self, content: bytes, first: Node) -> set[str]:
+    def _foreign_outputs(self, content: bytes, first: OnnxNode) -> set[str]:
         try:
             outputs = _plain_session(content, self._options).get_outputs()
         except Exception as error:  # ONNX Runtime's exceptions share no narrower base.

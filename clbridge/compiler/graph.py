@@ -18,11 +18,11 @@ from clbridge.compiler.views import View, constant
 from clbridge.errors import BridgeError
 from clbridge.model.signature import Signature, TensorInfo, element_dtype
 from clbridge.model.source import checked_dims, is_ort_format, read_proto, symbols_of
-from clbridge.opencl.layout import DType
+from clbridge.plans.layout import DType
 
 
 @dataclass(eq=False)
-class Node:
+class OnnxNode:
     name: str
     #: An operator from a domain other than ONNX's own has the domain as a prefix.
     op_type: str
@@ -51,7 +51,7 @@ class Node:
 
 @dataclass(eq=False)
 class Graph:
-    nodes: list[Node]
+    nodes: list[OnnxNode]
     constants: dict[str, View]
     inputs: list[str]
     outputs: list[str]
@@ -134,7 +134,7 @@ def _make_dense(graph: onnx.GraphProto) -> None:
     del graph.sparse_initializer[:]
 
 
-def definition(node: Node, inputs: Iterable[tuple[DType, Any] | None]) -> Graph | None:
+def definition(node: OnnxNode, inputs: Iterable[tuple[DType, Any] | None]) -> Graph | None:
     """The function by which ONNX defines a node's operator, given its inputs' types and shapes."""
     if not (node.opset and onnx.defs.has(node.op_type, node.opset)):
         return None
@@ -204,7 +204,7 @@ class _Reader:
                 live.append(node)
         return Graph(live[::-1], constants, inputs, outputs)
 
-    def _node(self, node: ir.Node) -> Node:
+    def _node(self, node: ir.Node) -> OnnxNode:
         attributes = {name: self._attribute(a) for name, a in node.attributes.items()}
         attributes = {name: value for name, value in attributes.items() if value is not None}
         for name, attribute in list(node.attributes.items()):
@@ -213,7 +213,7 @@ class _Reader:
         inner = [value for value in attributes.values() if isinstance(value, Graph)]
         domain = "" if node.domain == "ai.onnx" else node.domain
         node.name, node.op_type = _text(node.name or ""), _text(node.op_type)
-        return Node(
+        return OnnxNode(
             node.name or "",
             f"{domain}.{node.op_type}" if domain else node.op_type,
             self._opsets.get(domain, 0),
@@ -239,9 +239,14 @@ class _Reader:
             if isinstance(tensor, ir.ExternalTensor):
                 path = self._weights_file(str(tensor.location))
                 tensor = ir.ExternalTensor(
-                    path.name, tensor.offset, tensor.length, tensor.dtype, shape=tensor.shape,
-                    name=tensor.name or "", base_dir=path.parent,
-                )  # fmt: skip
+                    path.name,
+                    tensor.offset,
+                    tensor.length,
+                    tensor.dtype,
+                    shape=tensor.shape,
+                    name=tensor.name or "",
+                    base_dir=path.parent,
+                )
                 # Copy the data, because a file that stays mapped is locked on Windows.
                 return np.array(tensor.numpy())
             return np.asarray(tensor.numpy())
@@ -304,10 +309,11 @@ def _signature(graph: onnx.GraphProto, dims: Mapping[str, int]) -> Signature:
         if not declared.tensor_type.HasField("shape"):
             return TensorInfo(value.name, None, dtype)
         shape = (
-            d.dim_value if d.HasField("dim_value") and d.dim_value >= 0
+            d.dim_value
+            if d.HasField("dim_value") and d.dim_value >= 0
             else dims.get(d.dim_param, d.dim_param or None)
             for d in declared.tensor_type.shape.dim
-        )  # fmt: skip
+        )
         return TensorInfo(value.name, tuple(shape), dtype)
 
     weights = {tensor.name for tensor in graph.initializer}

@@ -4,92 +4,95 @@ from __future__ import annotations
 
 import contextlib
 import dataclasses
+import functools
 import inspect
-import itertools
 import threading
 import warnings
 from collections.abc import Callable, Mapping
-from typing import Any
+from typing import Any, NamedTuple
 
 import pyopencl as cl
 from numpy.typing import NDArray
 
 from clbridge.bridge.routes import RouteChoice
-from clbridge.compiler import graph, patterns
-from clbridge.compiler.builder import Target
-from clbridge.compiler.fallback import Pieces
-from clbridge.compiler.plan import Compiler, Operand, Plan
+from clbridge.compiler import units
+from clbridge.compiler.fallback import Piece, Pieces
+from clbridge.compiler.graph import Model, OnnxNode
+from clbridge.compiler.passes.launches import Fault
 from clbridge.compiler.specialise import NeedsInputs, Stage, certain_fallback
+from clbridge.compiler.stages import Compiler, Result
+from clbridge.compiler.target import Target
 from clbridge.compiler.tuning.tuner import Tuner
 from clbridge.compiler.views import View, constant
-from clbridge.errors import BridgeError
+from clbridge.errors import BridgeError, MatrixUnitWarning
 from clbridge.model.engine import Node
 from clbridge.model.signature import admits, fixed
-from clbridge.opencl.layout import DType, Shape, dense_strides
-from clbridge.opencl.queues import info_of
+from clbridge.opencl.binding import CheckFailed, GroupTooLarge, bind
+from clbridge.opencl.queues import Scratch, info_of
+from clbridge.opencl.replay import BoundPlan
+from clbridge.plans.cache import PlanCache
+from clbridge.plans.layout import WIDEST_ACCESS, Layout, Shape, new_layout
+from clbridge.plans.references import TensorRef
 
 #: The number of plans that a session keeps, per stage of a run.
 MAX_PLANS = 32
 
 
-def dense_operand(shape: Shape, dtype: DType) -> Operand:
-    return Operand(shape, dense_strides(shape, 1), dtype)
+class StagePlan(NamedTuple):
+    """All that a run does in one stage."""
 
-
-@dataclasses.dataclass(slots=True)
-class _Cached:
-    plan: Plan
-    last_use: int
+    bound: BoundPlan
+    #: The inputs that a kernel reads, by name.
+    inputs: dict[str, TensorRef]
+    results: list[Result]
+    faults: list[Fault]
+    #: The nodes that ONNX Runtime then runs, and the arrays on the host that they take.
+    piece: Piece | None
+    arrays: dict[str, NDArray[Any]]
+    next: Stage | None
 
 
 class Planner:
-    """Makes a session's plans, and caches the ones that were used most recently."""
+    """Makes and binds a session's plans, and keeps the ones that were used most recently."""
 
     def __init__(
         self,
         queue: cl.CommandQueue,
-        model: graph.Model,
-        cpu: bool,
-        half: bool,
+        model: Model,
+        target: Target,
         route: RouteChoice,
         options: Any,
         cpu_fallback: bool,
         tuning_seconds: float | None,
     ) -> None:
-        info, body = info_of(queue), model.graph
-        doubles = "cl_khr_fp64" in info.device.extensions.split()
-        target = Target(
-            info.device.name.strip(), cpu, doubles, info.max_allocation, half, info.compute_units,
-            info.device.native_vector_width_float,
-            all(fixed(x.shape) is not None for x in model.signature.inputs.values()),
-        )  # fmt: skip
-        self.compiler = Compiler(info, model, target, Pieces(queue, model, target, route, options))
-        self._cpu_fallback, self._lock = cpu_fallback, threading.RLock()
-        self._plans: dict[object, _Cached] = {}
-        self._clock, self._stages = itertools.count(), 1
-        self._left_to_cpu: dict[graph.Node, str] = {}
+        self._info, self.compiler = info_of(queue), Compiler(model, target)
+        #: The arena, the status word and the buffers for NumPy inputs.
+        self.scratch = Scratch()
+        self.tuner = Tuner(self._info, self.compiler, tuning_seconds)
+        #: Why the session has stopped using its matrix unit, if it has.
+        self.unit_failure = ""
+        #: How many layers of the newest plan run on that unit, or None before the first plan.
+        self.unit_layers: int | None = None
         self.cpu_nodes: tuple[Node, ...] = ()
+        self._pieces = Pieces(queue, model, target, route, options)
+        self._plans: PlanCache[StagePlan] = PlanCache(MAX_PLANS)
+        self._cpu_fallback, self._lock = cpu_fallback, threading.RLock()
+        self._left_to_cpu: dict[OnnxNode, str] = {}
+        self._foreseen = False
 
-        patterns.rewrite(body)
-        self.tuner = Tuner(self.compiler, tuning_seconds, cpu_fallback)
-        optional = dict.fromkeys(set(model.signature.inputs) - set(model.signature.required))
-        self.first = Stage(body.nodes, list(dict.fromkeys(body.outputs)), optional | body.constants)
         self.signature = signature = model.signature
-        plan = self._foresee({}, announce=False)
+        plan = self._foresee({})
         # If the caller can override a weight, that may change an output's shape.
         replaceable = model.ir_version >= 4 and len(signature.accepted) > len(signature.required)
-        if not plan or plan.next:
-            self._announce(certain_fallback(body) | (plan.cpu_nodes if plan else {}))
-        elif not replaceable:
+        if not plan:
+            self._announce({}, more=True)
+        elif not (plan.next or replaceable):
             outputs = {
-                r.name: dataclasses.replace(signature.outputs[r.name], shape=r.shape)
+                r.name: dataclasses.replace(signature.outputs[r.name], shape=r.ref.shape)
                 for r in plan.results
             }
             self.signature = dataclasses.replace(signature, outputs=outputs)
-        if plan:
-            plan.commands(
-                dict.fromkeys([*plan.inputs.values(), *(r.slot for r in plan.results)], 0)
-            )
+        self._foreseen = True
 
     def output_shapes(self, inputs: Mapping[str, Shape]) -> dict[str, Shape | None]:
         """Predict the output shapes from the first plan, or else from named dimensions."""
@@ -107,86 +110,121 @@ class Planner:
             for name, info in self.signature.outputs.items()
         }
         plan = self._foresee(inputs)
-        return shapes | {r.name: r.shape for r in (plan.results if plan else ()) if r.final}
+        return shapes | {r.name: r.ref.shape for r in (plan.results if plan else ()) if r.final}
 
-    def _foresee(self, given: Mapping[str, Shape], announce: bool = True) -> Plan | None:
+    def _foresee(self, given: Mapping[str, Shape]) -> StagePlan | None:
         """Plan the first stage for dense inputs, or return None if that needs unknown values."""
 
         def unknown(name: str) -> NDArray[Any]:
             raise NeedsInputs
 
-        accepted, stage, shapes = self.signature.accepted, self.first, dict(given)
+        accepted, stage, shapes = self.signature.accepted, self.compiler.first, dict(given)
         for name in set(self.signature.required) - set(given):
             if (shape := fixed(accepted[name].shape)) is None:
                 return None
             shapes[name] = shape
-        operands = {
-            n: dense_operand(shapes[n], accepted[n].dtype) for n in stage.inputs if n in shapes
-        }
+        inputs = {n: new_layout(shapes[n], accepted[n].dtype) for n in stage.inputs if n in shapes}
         with contextlib.suppress(NeedsInputs):
-            return self.plan(stage, operands, {}, unknown, 0, announce)
+            return self.plan(stage, inputs, {}, unknown, 0)
         return None
 
     def plan(
         self,
         stage: Stage,
-        operands: Mapping[str, Operand],
-        out: Mapping[str, Operand],
+        layouts: Mapping[str, Layout],
+        out: Mapping[str, Layout],
         read: Callable[[str], NDArray[Any]],
         depth: int,
-        announce: bool = True,
-    ) -> Plan:
+    ) -> StagePlan:
         """The plan for a stage that follows ``depth`` others.
 
         ``read`` gives the contents of an input. It is called without the lock, as it may wait.
         """
+        cpu = self.compiler.target.cpu
+        # Such an output has the same plan as one that the run allocates.
+        out = {
+            n: x for n, x in out.items() if not (x.dense and _alignment(x, cpu) == WIDEST_ACCESS)
+        }
         while True:
-            contents = {name: read(name) for name in operands if name in stage.deciding}
-            data = [array.tobytes() for array in contents.values()]
-            key = stage, *operands.items(), *data, None, *out.items()
-            if cached := self._plans.get(key):
-                cached.last_use = next(self._clock)
-                return cached.plan
-            inputs: dict[str, Operand | View] = dict(operands)
+            contents = {name: read(name) for name in layouts if name in stage.deciding}
+            key = (
+                stage,
+                *[(name, _outline(x, cpu)) for name, x in layouts.items()],
+                *[array.tobytes() for array in contents.values()],
+                None,
+                *[(name, _outline(x, cpu)) for name, x in out.items()],
+            )
+            if plan := self._plans.get(key):
+                return plan
+            inputs: dict[str, Layout | View] = dict(layouts)
             inputs |= {name: constant(array.copy()) for name, array in contents.items()}
             with self._lock:
-                if key in self._plans:  # Another thread has just made it.
+                if self._plans.get(key):  # Another thread has just made it.
                     continue
                 try:
-                    plan = self.tuner.plan(stage, inputs, out)
+                    plan = self._make(stage, inputs, out)
                 except NeedsInputs as need:
                     stage.deciding |= set(need.args)
-                    continue
-                if announce:
-                    self._announce(plan.cpu_nodes)
-                self._stages = max(self._stages, depth + 1)
-                if len(self._plans) >= MAX_PLANS * self._stages:
-                    del self._plans[min(self._plans.items(), key=lambda item: item[1].last_use)[0]]
-                self._plans[key] = _Cached(plan, next(self._clock))
-                self._report_tuning()
-                return plan
+                except GroupTooLarge as error:
+                    profile = self.compiler.target.profile._replace(group_limit=error.limit)
+                    self.compiler.target = self.compiler.target._replace(profile=profile)
+                except CheckFailed as error:
+                    self._drop_unit(error)
+                else:
+                    self._plans.capacity = max(self._plans.capacity, MAX_PLANS * (depth + 1))
+                    self._plans.put(key, plan)
+                    self._report_tuning()
+                    return plan
+
+    def _make(
+        self, stage: Stage, inputs: Mapping[str, Layout | View], out: Mapping[str, Layout]
+    ) -> StagePlan:
+        graph = self.compiler.graph(stage, inputs, out)
+        unmade = [name for name in stage.outputs if name not in graph.values]
+        piece, cpu_nodes = self._pieces.next_piece(graph.left, graph.values, unmade)
+        self._announce(cpu_nodes, more=bool(unmade))
+        plan, faults = self.compiler.plan(graph, self.tuner.choose(graph))
+        bound = bind(self._info, plan, self.scratch)
+        if self.compiler.target.matrix_unit:
+            earlier = 0 if stage is self.compiler.first else self.unit_layers or 0
+            self.unit_layers = earlier + units.count_layers(plan)
+        arrays = {n: x.rounded() for n, x in graph.known.items() if x and piece and not x.steady}
+        rest = [node for node in graph.left if node not in cpu_nodes]
+        following = Stage(rest, unmade, graph.known) if unmade else None
+        return StagePlan(bound, graph.inputs, graph.results, faults, piece, arrays, following)
+
+    def _drop_unit(self, error: CheckFailed) -> None:
+        target = self.compiler.target
+        self.unit_failure = units.failure(target, str(error))
+        self.compiler.target = target._replace(matrix_unit=None)
+        self.tuner.restart()
+        self._plans = PlanCache(self._plans.capacity)  # Earlier plans may use the unit.
+        warnings.warn(self.unit_failure, MatrixUnitWarning, stacklevel=caller_level())
 
     def _report_tuning(self) -> None:
         problems, self.tuner.problems = list(dict.fromkeys(self.tuner.problems)), []
         if problems:
             rest = len(problems) - 5
-            listing = " ".join(problems[:5]) + f" {rest} more are not shown." * (rest > 0)
+            listing = " ".join(problems[:5]) + (f" {rest} more are not shown." if rest > 0 else "")
             message = f"Tuning had {len(problems)} problem(s). {listing}"
-            warnings.warn(message, RuntimeWarning, stacklevel=_caller_level())
+            warnings.warn(message, RuntimeWarning, stacklevel=caller_level())
 
-    def _announce(self, nodes: Mapping[graph.Node, str]) -> None:
+    def _announce(self, nodes: Mapping[OnnxNode, str], *, more: bool) -> None:
+        """If there is ``more`` to plan, the first warning includes the nodes that have no rule."""
+        if more and not self._foreseen:
+            nodes = certain_fallback(self.compiler.model.graph) | dict(nodes)
         new = {node: why for node, why in nodes.items() if node not in self._left_to_cpu}
         if not new:
             return
         reasons = [f"{node} needs the CPU because {why}." for node, why in new.items()]
-        listing = " ".join(reasons[:5]) + f" So do {len(new) - 5} more." * (len(new) > 5)
+        listing = " ".join(reasons[:5]) + (f" So do {len(new) - 5} more." if reasons[5:] else "")
         if not self._cpu_fallback:
             raise BridgeError(
                 f"cpu_fallback=False, but the opencl provider cannot run the whole model. "
                 f"{listing} Replace those operators, or pass cpu_fallback=True."
             )
         self._left_to_cpu |= new
-        in_order = (node for node in self.first.nodes if node in self._left_to_cpu)
+        in_order = (node for node in self.compiler.first.nodes if node in self._left_to_cpu)
         originals = (original for node in in_order for original in node.originals)
         self.cpu_nodes = tuple(Node(node.name or "", node.op_type) for node in originals)
         warnings.warn(
@@ -194,11 +232,23 @@ class Planner:
             f"while their tensors go to the host and back. {listing} The results are not "
             "affected. To avoid the wait, replace those operators in the model.",
             RuntimeWarning,
-            stacklevel=_caller_level(),
+            stacklevel=caller_level(),
         )
 
 
-def _caller_level() -> int:
+def _alignment(layout: Layout, cpu: bool) -> int:
+    """The CPU variant loads from any address, so one plan serves them all."""
+    return WIDEST_ACCESS if cpu else layout.alignment
+
+
+@functools.lru_cache(maxsize=256)
+def _outline(layout: Layout, cpu: bool) -> object:
+    """What a plan depends on, of all that a layout says."""
+    strides = None if layout.dense else layout.strides
+    return layout.shape, strides, layout.dtype, _alignment(layout, cpu)
+
+
+def caller_level() -> int:
     """Find the ``stacklevel`` of the first frame outside clbridge. It varies by caller."""
     level, frame = 0, inspect.currentframe()
     while frame and frame.f_globals.get("__name__", "").startswith("clbridge."):

@@ -1,4 +1,4 @@
-"""The registry of rules. A rule is the function that compiles one operator into steps."""
+"""The registry of rules. A rule is the function that compiles one operator into layers."""
 
 from __future__ import annotations
 

@@ -1,6 +1,6 @@
 """Specialising a graph for the shapes of its inputs.
 
-Each node is folded into a constant, compiled into steps, or left for a later stage.
+Each node is folded into a constant, turned into layers, or left for a later stage.
 """
 
 from __future__ import annotations
@@ -10,13 +10,16 @@ from collections.abc import Mapping, MutableMapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any, TypeAlias
 
+import numpy as np
 import onnx
 
 from clbridge.compiler import fallback
-from clbridge.compiler.builder import Builder, Declined, NeedsValue, Target
-from clbridge.compiler.expressions import STORED
-from clbridge.compiler.graph import Graph, Model, Node, definition
+from clbridge.compiler.builder import Builder, Declined, NeedsValue
+from clbridge.compiler.expressions import FLOAT16, STORED
+from clbridge.compiler.graph import Graph, Model, OnnxNode, definition
+from clbridge.compiler.halves import fits_in_half
 from clbridge.compiler.ops import RULES
+from clbridge.compiler.target import Target
 from clbridge.compiler.views import Buffer, View
 from clbridge.errors import BridgeError
 
@@ -42,7 +45,7 @@ class Stage:
     that decides a shape. The next one is planned when those values and shapes are known.
     """
 
-    nodes: list[Node]
+    nodes: list[OnnxNode]
     #: The model's outputs that are still to be made.
     outputs: list[str]
     #: The values that the host knows.
@@ -66,7 +69,9 @@ class Specialiser(Builder):
         self._model = model
         self._scope: Scope = {}
 
-    def run(self, stage: Stage, inputs: Mapping[str, View]) -> tuple[Scope, dict[Node, str | None]]:
+    def run(
+        self, stage: Stage, inputs: Mapping[str, View]
+    ) -> tuple[Scope, dict[OnnxNode, str | None]]:
         """Compile as much of a stage as possible, and return its values and leftover nodes.
 
         A leftover node maps to the reason why ONNX Runtime must run it, or to None if it only has
@@ -74,7 +79,7 @@ class Specialiser(Builder):
         """
         self._scope = scope = {**stage.known, **inputs}
         names = {x.buffer: name for name, x in inputs.items()}
-        left: dict[Node, str | None] = {}
+        left: dict[OnnxNode, str | None] = {}
         for node in stage.nodes:
             if not all(name in scope for name in node.needs()):
                 left[node] = obstacle(node)
@@ -98,10 +103,10 @@ class Specialiser(Builder):
     def _sources(self, buffer: Buffer) -> set[Buffer]:
         """Find the stage's inputs from which a buffer's contents are computed."""
         found = {buffer}
-        for step in reversed(self.steps):
-            if step.out.buffer in found:
-                found.update(x.buffer for x in step.reads())
-        return {source for source in found if source.slot}
+        for layer in reversed(self.layers):
+            if layer.out.buffer in found:
+                found.update(x.buffer for x in layer.reads())
+        return {source for source in found if isinstance(source.slot, str)}
 
     def call(self, graph: Graph, inputs: Mapping[str, View | None]) -> list[View]:
         outer = self._scope
@@ -115,7 +120,7 @@ class Specialiser(Builder):
         self._scope = outer
         return outputs
 
-    def _visit(self, node: Node) -> None:
+    def _visit(self, node: OnnxNode) -> None:
         if not node.originals:  # Errors inside an expanded operator name the outer node.
             self._evaluate(node)
             return
@@ -129,7 +134,7 @@ class Specialiser(Builder):
                 "the model's inputs."
             ) from error
 
-    def _evaluate(self, node: Node) -> None:
+    def _evaluate(self, node: OnnxNode) -> None:
         scope, remembered = self._scope, len(self.memo)
         given = [x for name in node.needs() if (x := scope[name])]
         known = all(x.known for x in given) and not _is_random(node)
@@ -142,7 +147,9 @@ class Specialiser(Builder):
                 if not (outputs := known and self._fold(node)):
                     raise
             if steady and any(y and not y.known and self.folds(y.shape, given) for y in outputs):
-                outputs = self._fold(node) or outputs
+                folded = self._fold(node)
+                if folded and not any(y and _spoilt_by_half(y) for y in folded):
+                    outputs = folded
             self._scope = scope
             if steady and all(y is None or y.known for y in outputs):
                 while len(self.memo) > remembered:  # The steps to this result are not needed again.
@@ -154,7 +161,7 @@ class Specialiser(Builder):
             if name:
                 scope[name] = outputs[place]
 
-    def _apply(self, node: Node) -> Sequence[View | None]:
+    def _apply(self, node: OnnxNode) -> Sequence[View | None]:
         if reason := obstacle(node):
             raise Declined(reason)
         inputs = [self._scope[name] if name else None for name in node.inputs]
@@ -174,12 +181,20 @@ class Specialiser(Builder):
                 return self.call(body, dict(zip(body.inputs, padded, strict=False)))
         raise Declined(_NO_RULE)
 
-    def _fold(self, node: Node) -> list[View | None] | None:
+    def _fold(self, node: OnnxNode) -> list[View | None] | None:
         given = {name: self.value(x) for name in node.needs() if (x := self._scope[name])}
         return fallback.fold(self._model, node, given, self.check_size)
 
 
-def obstacle(node: Node) -> str | None:
+def _spoilt_by_half(x: View) -> bool:
+    """Whether a constant that ONNX Runtime has folded may have overflowed or vanished."""
+    if x.dtype != FLOAT16:
+        return False
+    array = x.numpy()
+    return not (np.isfinite(array).all() and array.any() and fits_in_half(array))
+
+
+def obstacle(node: OnnxNode) -> str | None:
     """Say why a node cannot run as kernels whatever its inputs are, or return None."""
     key = node.op_type, node.opset
     if key not in _obstacles:
@@ -206,12 +221,12 @@ def obstacle(node: Node) -> str | None:
 _obstacles: dict[tuple[str, int], str | None] = {}
 
 
-def _is_random(node: Node) -> bool:
+def _is_random(node: OnnxNode) -> bool:
     inner = (n for body in node.attributes.values() if isinstance(body, Graph) for n in body.nodes)
     return node.op_type.startswith(_RANDOM) or any(map(_is_random, inner))
 
 
-def certain_fallback(graph: Graph) -> dict[Node, str]:
+def certain_fallback(graph: Graph) -> dict[OnnxNode, str]:
     """Find the nodes that ONNX Runtime must run whatever the input shapes are."""
     known, found = set(graph.constants), {}
     for node in graph.nodes:

@@ -11,33 +11,48 @@ from typing import Any, NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
-from clbridge.opencl.layout import DType, Shape, dense_strides
+from clbridge.plans.commands import Slot
+from clbridge.plans.layout import WIDEST_ACCESS, DType, Shape, dense_strides
 
 # A model's layers have few distinct shapes, so functions of shapes and strides are cached.
 by_geometry = functools.lru_cache(maxsize=512)
+#: The spare bytes after a buffer that has ``slack``.
+SLACK = 32
+
 _new = tuple.__new__  # Three times as fast as a named tuple's own constructor.
 
 
-@dataclass(eq=False, slots=True, weakref_slot=True)
+@dataclass(eq=False, slots=True)
 class Buffer:
     """A flat array. Unless a field says otherwise, it is an activation in the arena."""
 
     size: int
+    #: Its type in the model, and the type that its memory holds. They differ only between float16
+    #: and float32.
     dtype: DType
-    #: Its contents, if the host knows them.
+    stored: DType
+    #: Its contents, in the stored type, if the host knows them.
     array: NDArray[Any] | None = None
-    #: The slot that holds it, if it is an input or an output of the plan.
-    slot: str | None = None
+    #: The slot that holds it, if it is an input, an output or a constant that a kernel reads.
+    slot: Slot | None = None
     #: Whether element i simply has the value i. Such a counting buffer needs no memory.
     counting: bool = False
-    #: Whether it stays float32 when the session asks for half precision.
-    exact: bool = False
-    #: Whether it is computed from a constant beyond float16's range, such as a mask's -1e9.
-    vast: bool = False
+    #: The largest power of two, up to ``WIDEST_ACCESS``, that is known to divide its address.
+    alignment: int = WIDEST_ACCESS
+    #: Whether a kernel may read a whole vector where only the vector's start is in the buffer.
+    slack: bool = False
+
+    @property
+    def nbytes(self) -> int:
+        return self.size * self.stored.itemsize
+
+    @property
+    def in_arena(self) -> bool:
+        return self.slot is None and self.array is None and not self.counting
 
 
 #: For a view of which only the shape and strides matter.
-NOWHERE = Buffer(0, np.dtype(np.uint8))
+NOWHERE = Buffer(0, np.dtype(np.uint8), np.dtype(np.uint8))
 
 
 class View(NamedTuple):
@@ -68,6 +83,7 @@ class View(NamedTuple):
         return self.buffer.array is not None
 
     def numpy(self) -> NDArray[Any]:
+        """Its contents, in the stored type."""
         array = self.buffer.array
         assert array is not None
         if self.size == array.size and self.strides == dense_strides(self.shape, 1):
@@ -76,6 +92,17 @@ class View(NamedTuple):
             return np.empty(self.shape, array.dtype)
         strides = [stride * array.itemsize for stride in self.strides]
         return np.ndarray(self.shape, array.dtype, array, self.offset * array.itemsize, strides)
+
+    def rounded(self) -> NDArray[Any]:
+        """Its contents, in its own type."""
+        if self.buffer.stored == self.dtype:
+            return self.numpy()
+        with np.errstate(over="ignore"):
+            return self.numpy().astype(self.dtype)
+
+    def of(self, buffer: Buffer) -> View:
+        """The same places in another buffer."""
+        return _new(View, (buffer, *self[1:]))
 
     def strided(self, shape: Sequence[int], strides: Sequence[int], skip: int = 0) -> View:
         buffer, _, _, offset, steady = self
@@ -110,7 +137,8 @@ class View(NamedTuple):
         axis = self.axis(axis)
         picked, stride = range(self.shape[axis])[start:stop:step], self.strides[axis]
         step = step if len(picked) > 1 else 1
-        return self.splice(axis, 1, (len(picked),), (stride * step,), stride * sum(picked[:1]))
+        skip = stride * picked[0] if picked else 0
+        return self.splice(axis, 1, (len(picked),), (stride * step,), skip)
 
     def pick(self, axis: int, index: int) -> View:
         """Select one index along ``axis``, and remove that axis."""
@@ -212,9 +240,9 @@ def dense(buffer: Buffer, shape: Shape, order: Sequence[int] | None = None) -> V
     return _new(View, (buffer, shape, _ordered_strides(shape, tuple(order)), 0, False))
 
 
-def constant(value: Any, dtype: Any = None, *, steady: bool = False, exact: bool = False) -> View:
+def constant(value: Any, dtype: Any = None, *, steady: bool = False) -> View:
     array = np.asarray(value, dtype, order="C")
-    buffer = Buffer(array.size, array.dtype, array.reshape(-1), exact=exact)
+    buffer = Buffer(array.size, array.dtype, array.dtype, array.reshape(-1))
     return View(buffer, array.shape, dense_strides(array.shape, 1), 0, steady)
 
 
@@ -225,7 +253,8 @@ def full(shape: Shape, value: Any, dtype: DType) -> View:
 def counter(shape: Shape, axis: int) -> View:
     """Each element's index along ``axis``, as int64."""
     strides = tuple(int(a == axis % len(shape)) for a in range(len(shape)))
-    return View(Buffer(shape[axis], np.dtype(np.int64), counting=True), shape, strides)
+    int64 = np.dtype(np.int64)
+    return View(Buffer(shape[axis], int64, int64, counting=True), shape, strides)
 
 
 @by_geometry

@@ -15,9 +15,9 @@ from numpy.typing import NDArray
 from clbridge.model.engine import Call, Engine, Links
 from clbridge.model.signature import Signature, TensorInfo, fixed
 from clbridge.opencl import queues
-from clbridge.opencl.layout import Layout, check_disjoint, check_fits, host_layout, new_layout
 from clbridge.opencl.tensor import Tensor, assemble, tensor_layout
 from clbridge.opencl.wrapping import as_tensor, is_memory, svm_behind
+from clbridge.plans.layout import Layout, check_disjoint, check_fits, host_layout, new_layout
 
 #: A state's links, whether all inputs must be copied, and whether the run overlaps other work.
 Mode: TypeAlias = tuple[Links, bool, bool]

@@ -10,8 +10,8 @@ import pyopencl as cl
 from numpy.typing import NDArray
 
 from clbridge.model.signature import Signature
-from clbridge.opencl.layout import Layout, Shape
 from clbridge.opencl.tensor import Tensor
+from clbridge.plans.layout import Layout, Shape
 
 Route: TypeAlias = Literal["mapped", "staged", "svm"]
 Direction: TypeAlias = Literal["input", "output"]

@@ -10,7 +10,7 @@ from typing import Any, TypeAlias
 import numpy as np
 
 from clbridge.errors import BridgeError
-from clbridge.opencl.layout import DType, Layout, Shape, extended_type
+from clbridge.plans.layout import DType, Layout, Shape, extended_type
 
 Dims: TypeAlias = tuple[int | str | None, ...]
 

@@ -14,7 +14,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from clbridge.opencl.layout import (
+from clbridge.plans.layout import (
     IMMUTABLE,
     DType,
     Layout,

@@ -1,4 +1,4 @@
-"""Running a command list on the caller's queue: waiting, events, flushing, errors and tracing."""
+"""Running a plan on the caller's queue: waiting, events, flushing and errors."""
 
 from __future__ import annotations
 
@@ -9,9 +9,9 @@ from typing import Protocol
 
 import pyopencl as cl
 
-from clbridge.opencl import memory, queues, tracing
-from clbridge.opencl.commands import CommandList, Slots
+from clbridge.opencl import queues
 from clbridge.opencl.queues import QueueInfo
+from clbridge.opencl.replay import BoundPlan, Numbers, Slots, replay
 
 _events_lock = threading.RLock()
 
@@ -33,19 +33,20 @@ class Tracked(Protocol):
 def submit(
     queue: cl.CommandQueue,
     info: QueueInfo,
-    commands: CommandList,
+    plan: BoundPlan,
     slots: Slots,
     tensors: Iterable[Tracked],
     wait_for: queues.WaitFor = None,
+    numbers: Numbers | None = None,
 ) -> None:
-    """Start ``commands`` after ``wait_for``, the events of ``tensors`` and the queue's work.
+    """Start ``plan`` after ``wait_for``, the events of ``tensors`` and the queue's work.
 
     The last event is noted on the tensors, even if a later command could not be enqueued.
     """
     wait = events_of(queue, tensors, wait_for)
-    if commands.commands:
+    if plan.commands:
         try:
-            event = enqueue(queue, info, commands, slots, wait)
+            event = replay(queue, info, plan, slots, wait, numbers)
         except BaseException:
             with contextlib.suppress(cl.Error):
                 record(queues.enqueue_marker(queue, None), [], tensors)
@@ -53,25 +54,6 @@ def submit(
             raise
         record(event, wait, tensors)
         queue.flush()
-
-
-def enqueue(
-    queue: cl.CommandQueue, info: QueueInfo, commands: CommandList, slots: Slots, wait: memory.Wait
-) -> cl.Event:
-    """Enqueue one or more commands, each after the one before. Returns the last one's event."""
-    # Scratch memory and kernel arguments are shared by all users of the queue. The lock keeps the
-    # commands of two calls from interleaving, so each call can safely reuse both.
-    with info.lock:
-        for slot, nbytes in commands.scratch:
-            slots[slot] = memory.scratch(info, slot, nbytes)
-        if not info.in_order:
-            wait = [*(wait or ()), queues.enqueue_marker(queue, None)]
-        for command in commands.commands:
-            event = command(queue, slots, wait)
-            wait = None if info.in_order else [event]
-            if tracing.tracer:
-                tracing.tracer.command(command.name, command.nbytes, event, command.layer)
-    return event
 
 
 def events_of(

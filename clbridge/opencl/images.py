@@ -8,8 +8,8 @@ from typing import Any, NamedTuple
 import pyopencl as cl
 
 from clbridge.frames.format import FrameFormat, pixels_of, planes_of
-from clbridge.opencl.commands import ImageRef
-from clbridge.opencl.recorder import ImageInfo, Recorder
+from clbridge.plans.recorder import Recorder
+from clbridge.plans.references import ImageInfo, ImageRef
 
 _ORDER, _TYPE = cl.channel_order, cl.channel_type
 _CHANNELS: dict[Any, int] = {
@@ -38,7 +38,7 @@ class ImagePlane(NamedTuple):
     @property
     def sample(self) -> str:
         """The type in the image's memory, which may be float16 where the format says float32."""
-        return _SAMPLES[self.info.format.channel_data_type]
+        return _SAMPLES[self.info.channel_type]
 
 
 def locate_in_images(
@@ -71,7 +71,7 @@ def locate_in_images(
     for index, plane in enumerate(planes):
         part = 0 if stacked else index
         image, slot = images[part], slots[part]
-        channels = _check_image(fmt, index, image, recorder.info.context_handle, label)
+        channels = _check_image(fmt, index, image, recorder.context, label)
         columns = plane.row_bytes // (channels * pixels_of(fmt).sample_bytes)
         rows = sum(p.rows for p in planes) if stacked else plane.rows
         if image.width < columns or image.height < rows or (stacked and image.height != rows):
@@ -80,8 +80,8 @@ def locate_in_images(
                 f"needs one of {columns}x{rows}. Check the format's width and height."
             )
         found.append(ImagePlane(ImageRef(slot), image, (0, top), (columns, plane.rows), channels))
-        top += plane.rows * stacked
-    if len({image.format.channel_data_type for image in images}) > 1:
+        top += plane.rows if stacked else 0
+    if len({image.channel_type for image in images}) > 1:
         raise ValueError(f"The images of {label} must all have the same channel type")
     return found
 
@@ -95,9 +95,9 @@ def _check_image(fmt: FrameFormat, plane: int, image: ImageInfo, context: int, l
         )
     if image.type != cl.mem_object_type.IMAGE2D:
         raise ValueError(f"{label} must be a 2D image")
-    pixels, layout = pixels_of(fmt), image.format
-    channels = _CHANNELS.get(layout.channel_order, 0)
-    sample = _SAMPLES.get(layout.channel_data_type)
+    pixels = pixels_of(fmt)
+    channels = _CHANNELS.get(image.channel_order, 0)
+    sample = _SAMPLES.get(image.channel_type)
     # A texel must hold one step of the plane. Interleaved chroma may also have one sample per
     # texel.
     steps = {c.step // pixels.sample_bytes for c in pixels.components if c.plane == plane}
@@ -105,8 +105,9 @@ def _check_image(fmt: FrameFormat, plane: int, image: ImageInfo, context: int, l
     if (
         channels not in steps
         or (sample != pixels.sample and (sample, pixels.sample) != ("float16", "float32"))
-        or (layout.channel_order == _ORDER.BGRA and fmt.name != "bgra")
+        or (image.channel_order == _ORDER.BGRA and fmt.name != "bgra")
     ):
+        layout = cl.ImageFormat(image.channel_order, image.channel_type)
         raise ValueError(
             f"{label} is {layout}, which cannot hold plane {plane} of {fmt.name}. That plane needs "
             f"texels with {max(steps)} {pixels.sample} channel(s). Give the FrameFormat the name "

@@ -8,10 +8,10 @@ import numpy as np
 import pyopencl as cl
 from numpy.typing import NDArray
 
-from clbridge.errors import BridgeError
 from clbridge.opencl import tracing
-from clbridge.opencl.layout import HOST_ALLOCATED, HOST_FORCED, Memory, bytes_at, describe_new
 from clbridge.opencl.queues import QueueInfo, hold, info_of
+from clbridge.opencl.storage import Memory, describe_new
+from clbridge.plans.layout import HOST_ALLOCATED, HOST_FORCED, bytes_at
 
 Bytes: TypeAlias = NDArray[np.uint8]
 Wait: TypeAlias = list[cl.Event] | None
@@ -24,14 +24,6 @@ _READ_WRITE = int(cl.mem_flags.READ_WRITE)
 _BYTE = np.dtype(np.uint8)
 
 
-def check_size(info: QueueInfo, nbytes: int) -> None:
-    if nbytes > info.max_allocation:
-        raise BridgeError(
-            f"{nbytes:,} bytes are needed in one buffer, but {info.device.name.strip()} allows "
-            f"{info.max_allocation:,}. Use a smaller size or batch."
-        )
-
-
 def buffer_flags(info: QueueInfo, *, host: bool = False) -> int:
     if info.hides_buffers:
         return _READ_WRITE | HOST_FORCED
@@ -40,7 +32,7 @@ def buffer_flags(info: QueueInfo, *, host: bool = False) -> int:
 
 
 def allocate(info: QueueInfo, nbytes: int, *, host: bool = False) -> cl.Buffer:
-    check_size(info, nbytes)
+    info.profile.check_allocation(nbytes)
     flags = buffer_flags(info, host=host)
     buffer = cl.Buffer(info.context, flags, nbytes)
     describe_new(buffer, info.context_handle, nbytes, flags)
@@ -59,7 +51,7 @@ def offers_fine_grained_svm(info: QueueInfo) -> bool:
 
 def allocate_svm(info: QueueInfo, nbytes: int) -> cl.SVMAllocation:
     """Shared virtual memory, fine-grained where the device has that."""
-    check_size(info, nbytes)
+    info.profile.check_allocation(nbytes)
     flags = int(cl.svm_mem_flags.READ_WRITE)
     if offers_fine_grained_svm(info):
         flags |= cl.svm_mem_flags.SVM_FINE_GRAIN_BUFFER
@@ -126,12 +118,3 @@ def pinned(info: QueueInfo, nbytes: int) -> Bytes:
     view, event, _ = map_range(queue, buffer, READ | WRITE, 0, nbytes, None)
     event.wait()
     return view
-
-
-def scratch(info: QueueInfo, slot: str, nbytes: int) -> cl.Buffer:
-    """The queue's scratch memory for ``slot``, which only grows. Hold the queue's lock."""
-    size, buffer = info.scratch.get(slot, (0, None))
-    if buffer is None or size < nbytes:
-        buffer = cl.Buffer(info.context, _READ_WRITE, nbytes)
-        info.scratch[slot] = nbytes, buffer
-    return buffer

@@ -1,4 +1,4 @@
-"""The entry point of every kernel operation, which finds or plans its command list and runs it."""
+"""The entry point of every kernel operation, which finds or makes its plan and runs it."""
 
 from __future__ import annotations
 
@@ -8,11 +8,13 @@ from typing import Any
 import pyopencl as cl
 
 from clbridge.opencl import executor, queues
-from clbridge.opencl.commands import CommandList
-from clbridge.opencl.layout import describe
-from clbridge.opencl.recorder import ImageInfo, Recorder
+from clbridge.opencl.binding import bind_recorded
+from clbridge.opencl.replay import BoundPlan
+from clbridge.opencl.storage import describe
 from clbridge.opencl.tensor import Tensor, empty, with_layout
 from clbridge.opencl.wrapping import as_tensor, is_memory
+from clbridge.plans.recorder import Recorder
+from clbridge.plans.references import ImageInfo
 
 
 def execute(
@@ -50,18 +52,17 @@ def execute(
                 slots[slot] = tensor.base_data
                 key += slot, tensor._storage if is_memory(value) else tensor._layout
 
-        commands: CommandList | None = info.plans.get(tuple(key))
-        if commands is None:
-            recorder = Recorder(info, dict(zip(key[2::2], key[3::2], strict=True)))
-            plan(recorder, *options)
-            commands = info.remember(tuple(key), recorder.finish())
-        for result in commands.results:
+        bound: BoundPlan | None = info.plans.get(tuple(key))
+        if bound is None:
+            described = dict(zip(key[2::2], key[3::2], strict=True))
+            bound = info.plans.put(tuple(key), bind_recorded(info, described, plan, *options))
+        for result in bound.plan.results:
             if result.slot in slots:
                 tensors[result.slot] = with_layout(queue, slots[result.slot], result.layout)
             else:
                 tensors[result.slot] = tensor = empty(queue, result.shape, result.dtype)
                 slots[result.slot] = tensor.base_data
-        executor.submit(queue, info, commands, slots, tensors.values(), wait_for)
+        executor.submit(queue, info, bound, slots, tensors.values(), wait_for)
     except cl.Error as error:
         raise queues.driver_error("enqueueing kernels", error) from error
     return tensors
@@ -69,9 +70,18 @@ def execute(
 
 def dry_run(queue: cl.CommandQueue, tensors: dict[str, Tensor]) -> Recorder:
     """Return a recorder in which a plan for ``tensors`` can be inspected. Nothing is enqueued."""
-    return Recorder(queues.info_of(queue), {slot: x._layout for slot, x in tensors.items()})
+    info, layouts = queues.info_of(queue), {slot: x._layout for slot, x in tensors.items()}
+    return Recorder(info.profile, layouts, info.context_handle)
 
 
 def _describe_image(image: Any) -> ImageInfo:
-    context = image.context.int_ptr
-    return ImageInfo(context, image.type, image.flags, image.format, image.width, image.height)
+    context, layout = image.context.int_ptr, image.format
+    return ImageInfo(
+        context,
+        image.type,
+        image.flags,
+        layout.channel_order,
+        layout.channel_data_type,
+        image.width,
+        image.height,
+    )

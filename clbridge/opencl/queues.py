@@ -4,26 +4,26 @@ from __future__ import annotations
 
 import collections
 import contextlib
+import functools
 import sys
 import threading
 import time
 import weakref
 from collections.abc import Iterable
-from typing import Any, Literal, TypeAlias, TypeVar
+from typing import Any, Literal, TypeAlias
 
 import pyopencl as cl
 
 from clbridge.errors import BridgeError, choice
-from clbridge.opencl import drivers
+from clbridge.opencl import drivers, profiles
+from clbridge.plans.cache import PlanCache
 
 WaitFor: TypeAlias = cl.Event | Iterable[cl.Event] | None
 Kernels: TypeAlias = Literal["auto", "cpu", "gpu"]
 
 _COMPLETE = int(cl.command_execution_status.COMPLETE)
 _OUT_OF_ORDER = int(cl.command_queue_properties.OUT_OF_ORDER_EXEC_MODE_ENABLE)
-_EXACT_DIVISION = int(cl.device_fp_config.CORRECTLY_ROUNDED_DIVIDE_SQRT)
 _ATTRIBUTE = "_clbridge"
-_T = TypeVar("_T")
 
 MAX_PLANS = 512
 
@@ -32,6 +32,27 @@ _enqueue_marker = getattr(cl._cl, "_enqueue_marker_with_wait_list", cl.enqueue_m
 
 #: What commands that may still be running need. Later calls let go of it.
 held: collections.deque[tuple[cl.Event, object]] = collections.deque()
+
+
+class Scratch:
+    """Buffers that plans share, and that only grow. Hold the queue's lock while you use them."""
+
+    def __init__(self) -> None:
+        self._buffers: dict[str, cl.Buffer] = {}
+        self._sizes: dict[str, int] = {}
+
+    def reserve(self, info: QueueInfo, slot: str, nbytes: int) -> cl.Buffer:
+        if self._sizes.get(slot, -1) < nbytes:
+            info.profile.check_allocation(nbytes)
+            for reference in info.kernels.valuerefs():  # They may point at the old buffer.
+                if instance := reference():
+                    instance.holder = None
+            # The old buffer is freed first, so that the device never holds both.
+            self._sizes.pop(slot, None)
+            self._buffers.pop(slot, None)
+            self._buffers[slot] = cl.Buffer(info.context, cl.mem_flags.READ_WRITE, max(nbytes, 1))
+            self._sizes[slot] = nbytes
+        return self._buffers[slot]
 
 
 class QueueInfo:
@@ -48,25 +69,21 @@ class QueueInfo:
         self.context_handle = self.context.int_ptr
         self.device = device = queue.device
         self.in_order = not int(queue.properties) & _OUT_OF_ORDER
-        self.cpu = drivers.is_cpu(device)
+        self.profile = profiles.profile_of(device)
+        self.cpu = self.profile.cpu
         self.unified = drivers.shares_host_memory(device)
         self.hides_buffers = drivers.hides_buffers_from_host(device)
-        self.max_allocation = device.max_mem_alloc_size
-        self.compute_units = device.max_compute_units
-        largest = min(device.max_work_group_size, device.max_work_item_sizes[0], 128)
-        #: The size of a work group, a power of two, unless a kernel needs a smaller one.
-        self.group = 1 << largest.bit_length() - 1
-        self.exact_division = bool(device.single_fp_config & _EXACT_DIVISION)
         self.svm = drivers.svm_capabilities(device)
         #: Whether even a coarse-grained allocation is coherent without a map.
         self.all_svm_is_fine = self.cpu and bool(
             self.svm and self.svm & cl.device_svm_capabilities.FINE_GRAIN_SYSTEM
         )
-        #: Command lists, and the tables that they share.
-        self.plans: dict[object, Any] = {}
-        #: The kernels that those lists launch.
+        #: The bound plans of pre-processing, post-processing and copies.
+        self.plans: PlanCache[Any] = PlanCache(MAX_PLANS)
+        #: The scratch memory of those plans. A session has its own, which is freed with it.
+        self.scratch = Scratch()
+        #: The kernels of all the plans that are bound to the queue.
         self.kernels: weakref.WeakValueDictionary[object, Any] = weakref.WeakValueDictionary()
-        self.scratch: dict[str, tuple[int, cl.Buffer]] = {}
         # Reentrant, because on Python 3.14 Ctrl-C can leave the main thread holding it.
         self.lock = threading.RLock()
         #: Held while enqueueing a marker, a transfer or a map. pyopencl releases the GIL for the
@@ -75,13 +92,10 @@ class QueueInfo:
             threading.RLock() if self.cpu and not self.in_order else contextlib.nullcontext()
         )
 
-    def remember(self, key: object, plan: _T) -> _T:
-        """Add to ``plans``, which drops its oldest entry when it is full."""
-        with self.lock:
-            if len(self.plans) >= MAX_PLANS:
-                del self.plans[next(iter(self.plans))]
-            self.plans[key] = plan
-        return plan
+    @functools.cached_property
+    def side_queue(self) -> cl.CommandQueue:
+        """An in-order queue on the same device, for work that must not wait for the caller's."""
+        return cl.CommandQueue(self.context, self.device)
 
     def cpu_shaped(self, kernels: Kernels) -> bool:
         """Whether to use the kernels that are shaped for a CPU."""

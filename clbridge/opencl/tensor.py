@@ -16,24 +16,23 @@ from pyopencl.array import Array
 
 from clbridge.errors import choice
 from clbridge.opencl import dlpack, memory, queues
-from clbridge.opencl.commands import TensorRef
+from clbridge.opencl.binding import bound_copy
 from clbridge.opencl.executor import dependencies, record, submit
-from clbridge.opencl.layout import (
+from clbridge.opencl.storage import Memory, describe
+from clbridge.plans.layout import (
     HOST_UNREADABLE,
     HOST_UNWRITABLE,
     IMMUTABLE,
     DType,
     Layout,
-    Memory,
     Shape,
     Storage,
     check_fits,
     dense_strides,
-    describe,
     layout_of,
     sliced,
 )
-from clbridge.opencl.strided import copy_commands
+from clbridge.plans.references import TensorRef
 
 _MAP_FLAGS = {"r": memory.READ, "w": memory.WRITE, "rw": memory.READ | memory.WRITE}
 
@@ -417,7 +416,7 @@ def copy_into(queue: cl.CommandQueue, label: str, target: Tensor, source: Tensor
     refs = TensorRef(label, target._layout), TensorRef("The tensor", source._layout)
     slots = {label: target.base_data, "The tensor": source.base_data}
     info = queues.info_of(queue)
-    submit(queue, info, copy_commands(info, *refs), slots, [source, target])
+    submit(queue, info, bound_copy(info, *refs), slots, [source, target])
 
 
 #: Returns a tensor's layout. It is not a property, because that would add a public name to Tensor.

@@ -9,14 +9,7 @@ from typing import NamedTuple
 
 import pyopencl as cl
 
-
-class LayerInfo(NamedTuple):
-    """The model's node that a launch belongs to. The launches of one step share this object."""
-
-    name: str
-    op_type: str
-    #: The arithmetic operations of the whole step, as its direct formula counts them.
-    operations: int
+from clbridge.plans.commands import LayerInfo
 
 
 class TracedCommand(NamedTuple):

@@ -12,19 +12,18 @@ from pyopencl.array import Array
 
 from clbridge.errors import integer
 from clbridge.opencl import dlpack, queues
-from clbridge.opencl.layout import (
+from clbridge.opencl.storage import Memory, describe
+from clbridge.opencl.tensor import Tensor, assemble
+from clbridge.plans.layout import (
     IMMUTABLE,
     DType,
-    Memory,
     Shape,
     address_of,
     bytes_at,
     check_fits,
     dense_strides,
-    describe,
     extent,
 )
-from clbridge.opencl.tensor import Tensor, assemble
 
 Source: TypeAlias = Array | cl.MemoryObjectHolder | cl.SVMPointer
 

@@ -6,18 +6,16 @@ import itertools
 from typing import Any, Literal
 
 import numpy as np
-import pyopencl as cl
 from numpy.typing import ArrayLike, NDArray
 from pyopencl.array import Array
 
 from clbridge.errors import choice
-from clbridge.opencl import programs
-from clbridge.opencl.commands import KINDS
-from clbridge.opencl.memory import constant
 from clbridge.opencl.operations import execute
-from clbridge.opencl.queues import QueueInfo
-from clbridge.opencl.recorder import Recorder
 from clbridge.opencl.tensor import Tensor
+from clbridge.plans import cache
+from clbridge.plans.commands import Constant
+from clbridge.plans.recorder import Recorder
+from clbridge.plans.references import KINDS
 from clbridge.postprocess.checks import FLOAT32, queue_of, readable
 
 _NOISE = 2.0**-21  # As in alignment.cl.
@@ -83,24 +81,32 @@ def _plan(recorder: Recorder, kind: str, template: bytes) -> None:
             f"points has shape {list(shape)}, so each set has {shape[-2]} points, but template has "
             f"{length}. Give the template one (x, y) per point, or slice the points."
         )
-    table = recorder.cached(_table, kind, template)
+    table = _table(kind, template)
     out = recorder.result("out", (*shape[:-2], 3, 3), FLOAT32)
     if len(shape) == 3:
         points = points.view((1, *shape), (0, *points.strides))
     images, sets = points.shape[:2]
     arguments: dict[str, Any] = {"size": length} if kind == "similarity" else {}
-    kernel = programs.program(recorder.info, "postprocess/alignment.cl", {"LANES": 1})[kind]
+    kernel = recorder.program("postprocess/alignment.cl", {"LANES": 1})[kind]
     recorder.launch(
-        kernel, (images * sets,), (kernel.group,),
-        points=points, sets=sets, total=images * sets, table=table, out=out, **arguments,
-    )  # fmt: skip
+        kernel,
+        (images * sets,),
+        (recorder.profile.group_limit,),
+        points=points,
+        sets=sets,
+        total=images * sets,
+        table=table,
+        out=out,
+        **arguments,
+    )
 
 
 def _points(template: bytes) -> NDArray[np.float64]:
     return np.frombuffer(template, np.float64).reshape(-1, 2)
 
 
-def _table(info: QueueInfo, kind: str, template: bytes) -> cl.Buffer:
+@cache.shared
+def _table(kind: str, template: bytes) -> Constant:
     """Pack the template in the form that the ``kind`` kernel of alignment.cl reads."""
     points = _points(template)
     if not (np.abs(points) < 2**24).all():
@@ -108,7 +114,7 @@ def _table(info: QueueInfo, kind: str, template: bytes) -> cl.Buffer:
             f"template must hold finite pixel coordinates below 2**24, got {points.tolist()}"
         )
     table = _centred(points) if kind == "similarity" else _projective_basis(points)
-    return constant(info.context, np.ascontiguousarray(table, np.float32))
+    return Constant(np.ascontiguousarray(table, np.float32))
 
 
 def _centred(points: NDArray[np.float64]) -> NDArray[np.float64]:

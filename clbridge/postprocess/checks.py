@@ -8,9 +8,9 @@ from typing import Any, TypeAlias
 import pyopencl as cl
 
 from clbridge.frames.geometry import Geometry
-from clbridge.opencl.commands import KINDS, TensorRef
-from clbridge.opencl.layout import DType
-from clbridge.opencl.recorder import Recorder
+from clbridge.plans.layout import DType
+from clbridge.plans.recorder import Recorder
+from clbridge.plans.references import KINDS, TensorRef
 
 FLOAT32, FLOAT16, INT32 = KINDS
 FLOATS = FLOAT32, FLOAT16

@@ -5,7 +5,6 @@ from __future__ import annotations
 from dataclasses import dataclass
 
 import numpy as np
-import pyopencl as cl
 
 from clbridge.frames import colour
 from clbridge.frames.format import FrameFormat, pixels_of, roi_of
@@ -13,10 +12,10 @@ from clbridge.frames.geometry import ORIENTATIONS, Geometry, visible
 from clbridge.frames.pixel_formats import Component, PixelFormat
 from clbridge.frames.taps import Floats, Taps, as_words, pack_taps, taps
 from clbridge.frames.tensor_format import TensorFormat
-from clbridge.opencl.commands import KINDS
-from clbridge.opencl.memory import constant
-from clbridge.opencl.programs import round_up
-from clbridge.opencl.queues import QueueInfo
+from clbridge.integers import ceil_div, round_up
+from clbridge.plans import cache
+from clbridge.plans.commands import Constant
+from clbridge.plans.references import KINDS
 from clbridge.postprocess import pictures
 
 _LANES = 16
@@ -31,7 +30,7 @@ _LARGEST = {"float16": 65504.0, "float32": 1e37}
 @dataclass(frozen=True)
 class FramePlan:
     geometry: Geometry
-    table: cl.Buffer
+    table: Constant
     macros: dict[str, int]
     #: How many blocks of pixels that share their chroma are written, across and down.
     blocks: tuple[int, int]
@@ -43,8 +42,8 @@ class FramePlan:
     covers_all: bool
 
 
+@cache.shared
 def frame_plan(
-    info: QueueInfo,
     spec: TensorFormat | None,
     fmt: FrameFormat,
     cpu: bool,
@@ -101,9 +100,9 @@ def frame_plan(
     table = np.concatenate([np.pad(header, (0, _HEADER_WORDS - len(header))), *tables])
     return FramePlan(
         geometry,
-        constant(info.context, table.astype(np.int32)),
+        Constant(table.astype(np.int32)),
         macros,
-        (-(-right // across) - columns.start // across, len(y.start) // down),
+        (ceil_div(right, across) - columns.start // across, len(y.start) // down),
         tuple(pixels.components[index] for index in order),
         reverses,
         (len(columns), len(rows)) == (fmt.width, fmt.height),
@@ -139,9 +138,13 @@ def _filters(
     backwards, filters = ORIENTATIONS[geometry.orientation][1:], []
     for source, target, mirrored in zip(sources, targets, backwards, strict=True):
         found = taps(
-            len(source), len(target), range(len(target)), spec.interpolation if spec else "linear",
-            antialias=spec is not None and spec.antialias, enlarging=enlarging,
-        ).moved(source.start)  # fmt: skip
+            len(source),
+            len(target),
+            range(len(target)),
+            spec.interpolation if spec else "linear",
+            antialias=spec is not None and spec.antialias,
+            enlarging=enlarging,
+        ).moved(source.start)
         filters.append(Taps(found.start[::-1], found.weights[::-1]) if mirrored else found)
     return filters
 

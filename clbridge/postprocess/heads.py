@@ -6,17 +6,27 @@ import dataclasses
 from collections.abc import Callable, Mapping
 from typing import Any, Literal, NamedTuple, TypeAlias
 
-from clbridge.opencl import programs
-from clbridge.opencl.commands import ABSENT, TensorRef
-from clbridge.opencl.layout import Shape
-from clbridge.opencl.recorder import Recorder
+from clbridge.integers import ceil_div
+from clbridge.plans.layout import Shape
+from clbridge.plans.recorder import Recorder
+from clbridge.plans.references import ABSENT, TensorRef
 from clbridge.postprocess.checks import FLOAT32, readable
 from clbridge.postprocess.suppression import Candidates
 
 HeadName: TypeAlias = Literal[
-    "yolov5", "yolov8", "yolo11", "yolov10", "detr", "rtdetr", "rfdetr", "yolox", "yunet",
-    "fastestdet", "ssd", "boxes",
-]  # fmt: skip
+    "yolov5",
+    "yolov8",
+    "yolo11",
+    "yolov10",
+    "detr",
+    "rtdetr",
+    "rfdetr",
+    "yolox",
+    "yunet",
+    "fastestdet",
+    "ssd",
+    "boxes",
+]
 
 
 class HeadOptions(NamedTuple):
@@ -74,8 +84,10 @@ class Head:
 
     def launch(self, name: str, batch: int, count: int, **arguments: Any) -> None:
         """A kernel of heads.cl, with one work item for each of an image's ``count`` boxes."""
-        kernel = programs.program(self.recorder.info, "postprocess/heads.cl", {"LANES": 1})[name]
-        self.recorder.launch(kernel, (count, batch), (kernel.group, 1), **arguments)
+        kernel = self.recorder.program("postprocess/heads.cl", {"LANES": 1})[name]
+        self.recorder.launch(
+            kernel, (count, batch), (self.recorder.profile.group_limit, 1), **arguments
+        )
 
     def levels(self) -> list[tuple[int, int, int]]:
         """(stride, columns, cells) for each level of a grid."""
@@ -84,7 +96,9 @@ class Head:
                 f"A {self.name} head needs the model's input size: pass geometry= or size="
             )
         width, height = self.size
-        return [(s, -(-width // s), -(-width // s) * -(-height // s)) for s in self.strides]
+        return [
+            (s, ceil_div(width, s), ceil_div(width, s) * ceil_div(height, s)) for s in self.strides
+        ]
 
     def tail(self, rows: TensorRef, start: int) -> dict[str, Any]:
         """Scores, keypoints and columns: they follow one another from column ``start``."""
@@ -235,9 +249,16 @@ def _fastestdet(head: Head) -> Candidates:
     boxes = head.recorder.scratch((batch, rows * columns, 4), FLOAT32)
     scores = head.recorder.scratch((batch, rows * columns, values - 5), FLOAT32)
     head.launch(
-        "decode_fastestdet", batch, rows * columns, cells=cells, rows=rows, columns=columns,
-        classes=values - 5, out_boxes=boxes, out_scores=scores,
-    )  # fmt: skip
+        "decode_fastestdet",
+        batch,
+        rows * columns,
+        cells=cells,
+        rows=rows,
+        columns=columns,
+        classes=values - 5,
+        out_boxes=boxes,
+        out_scores=scores,
+    )
     return Candidates(boxes, scores, box_format="cxcywh", normalized=True)
 
 
@@ -257,10 +278,24 @@ def _yolox(head: Head) -> Candidates:
     for stride, columns, cells in levels:
         level = rows.view((batch, cells, 4), rows.strides, first * rows.strides[1])
         head.launch(
-            "decode_grid", batch, cells, raw=level, points=ABSENT, point_count=0, scores=ABSENT,
-            objectness=ABSENT, classes=0, cells=cells, columns=columns, stride=stride, first=first,
-            total=total, out_boxes=boxes, out_points=None, out_scores=None,
-        )  # fmt: skip
+            "decode_grid",
+            batch,
+            cells,
+            raw=level,
+            points=ABSENT,
+            point_count=0,
+            scores=ABSENT,
+            objectness=ABSENT,
+            classes=0,
+            cells=cells,
+            columns=columns,
+            stride=stride,
+            first=first,
+            total=total,
+            out_boxes=boxes,
+            out_points=None,
+            out_scores=None,
+        )
         first += cells
     return Candidates(boxes, objectness=_columns(rows, 4, 1), box_format="cxcywh", **tail)
 
@@ -279,10 +314,24 @@ def _yunet(head: Head) -> Candidates:
             for name, width in (("bbox", 4), ("kps", 10), ("cls", 1), ("obj", 1))
         )
         head.launch(
-            "decode_grid", batch, cells, raw=raw, points=kps, point_count=5, scores=cls,
-            objectness=obj, classes=1, cells=cells, columns=columns, stride=stride, first=first,
-            total=total, out_boxes=boxes, out_points=points, out_scores=scores,
-        )  # fmt: skip
+            "decode_grid",
+            batch,
+            cells,
+            raw=raw,
+            points=kps,
+            point_count=5,
+            scores=cls,
+            objectness=obj,
+            classes=1,
+            cells=cells,
+            columns=columns,
+            stride=stride,
+            first=first,
+            total=total,
+            out_boxes=boxes,
+            out_points=points,
+            out_scores=scores,
+        )
         first += cells
     return Candidates(boxes, scores, keypoints=points, box_format="cxcywh")
 

@@ -10,13 +10,13 @@ from pyopencl.array import Array
 
 from clbridge.frames.geometry import ORIENTATIONS, Geometry, tensor_to_frame, visible
 from clbridge.frames.records import finite
-from clbridge.opencl import programs, queues
-from clbridge.opencl.commands import ABSENT, TensorRef
-from clbridge.opencl.layout import DType, Shape
+from clbridge.opencl import queues
 from clbridge.opencl.operations import execute
-from clbridge.opencl.recorder import Recorder
 from clbridge.opencl.tensor import Tensor
 from clbridge.opencl.wrapping import Source
+from clbridge.plans.layout import DType, Shape
+from clbridge.plans.recorder import Recorder
+from clbridge.plans.references import ABSENT, TensorRef
 from clbridge.postprocess import pictures
 from clbridge.postprocess.checks import (
     FLOAT32,
@@ -172,9 +172,12 @@ def instance_masks(
     queue = queue_of(prototypes, "prototypes")
     options = hashable_geometry(geometry), queues.info_of(queue).cpu_shaped(kernels)
     operands = {
-        "prototypes": prototypes, "coefficients": coefficients, "boxes": boxes, "count": count,
+        "prototypes": prototypes,
+        "coefficients": coefficients,
+        "boxes": boxes,
+        "count": count,
         "out": out,
-    }  # fmt: skip
+    }
     return execute(queue, operands, wait_for, _plan_instances, level, *options)["out"]
 
 
@@ -189,10 +192,17 @@ def _plan_instances(recorder: Recorder, level: float, geometry: Geometries, cpu:
     counts = readable(recorder, "count", (batch,), (INT32,)) if counted else ABSENT
     logits, combine = recorder.scratch((batch, n, height, width), FLOAT32), masks.program["combine"]
     recorder.launch(
-        combine, *pictures.grid(combine, cpu, width, height, batch * n), out=logits, width=width,
-        height=height, prototypes=prototypes, depth=depth, coefficients=coefficients, detections=n,
+        combine,
+        *pictures.grid(recorder.profile, cpu, width, height, batch * n),
+        out=logits,
+        width=width,
+        height=height,
+        prototypes=prototypes,
+        depth=depth,
+        coefficients=coefficients,
+        detections=n,
         counts=counts,
-    )  # fmt: skip
+    )
     masks.launch("threshold_mask", logits, (n,), _BOOL, threshold=level, boxes=boxes, counts=counts)
 
 
@@ -211,7 +221,7 @@ class _Masks:
             raise ValueError(f"{x.slot} {x.shape} has no pixels to resize")
         self._size = sizes.pop()
         macros = {"LANES": 16 if cpu else 1, "RESIZE": bool(self._placed)}
-        self.program = programs.program(recorder.info, "postprocess/masks.cl", macros)
+        self.program = recorder.program("postprocess/masks.cl", macros)
 
     def launch(
         self, name: str, logits: TensorRef, planes: Shape, dtype: DType, **arguments: Any
@@ -227,10 +237,17 @@ class _Masks:
         for image, geometry in enumerate(self._placed or [None]):
             stored = pictures.as_stored(logits, geometry)
             self._recorder.launch(
-                kernel, *pictures.grid(kernel, self._cpu, width, height, depth), out=out,
-                width=width, height=height, logits=stored, first_image=image, channels=channels,
-                map=_mapping(geometry, stored), **arguments,
-            )  # fmt: skip
+                kernel,
+                *pictures.grid(self._recorder.profile, self._cpu, width, height, depth),
+                out=out,
+                width=width,
+                height=height,
+                logits=stored,
+                first_image=image,
+                channels=channels,
+                map=_mapping(geometry, stored),
+                **arguments,
+            )
 
 
 class _Mapping(NamedTuple):
@@ -255,11 +272,15 @@ def _mapping(geometry: Geometry | None, logits: TensorRef) -> _Mapping:
         (start, extent), full = visible(geometry)[along::2], geometry.tensor_size[along]
         scale = length / full / step
         edges = sorted(origin + step * position for position in (start, start + extent))
-        axes.append((
-            scale, (0.5 - origin) * scale - 0.5,
-            start * length // full, -(-(start + extent) * length // full) - 1,
-            *(math.ceil(edge - 0.5) for edge in edges),
-        ))  # fmt: skip
+        axes.append(
+            (
+                scale,
+                (0.5 - origin) * scale - 0.5,
+                start * length // full,
+                -(-(start + extent) * length // full) - 1,
+                *(math.ceil(edge - 0.5) for edge in edges),
+            )
+        )
     affine, bounds, covered = np.transpose(axes).reshape(3, 4)
     span = math.floor(7 * abs(affine[0]) + 0.01) + 3  # With room for a float's rounding.
     windows = pictures.windows(logits.dtype, lengths[0], logits.strides[3], span)

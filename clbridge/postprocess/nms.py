@@ -14,10 +14,10 @@ from pyopencl.array import Array
 
 from clbridge.errors import choice, integer
 from clbridge.opencl import queues
-from clbridge.opencl.commands import KINDS, TensorRef
 from clbridge.opencl.operations import dry_run, execute
-from clbridge.opencl.recorder import Recorder
 from clbridge.opencl.tensor import Tensor
+from clbridge.plans.recorder import Recorder
+from clbridge.plans.references import KINDS, TensorRef
 from clbridge.postprocess.checks import FLOATS, Geometries, hashable_geometry, queue_of, readable
 from clbridge.postprocess.detections import Detections
 from clbridge.postprocess.heads import HEADS, Head, HeadName, HeadOptions, slot_of

@@ -3,19 +3,21 @@
 from __future__ import annotations
 
 from clbridge.frames.geometry import ORIENTATIONS, Geometry
-from clbridge.opencl.commands import TensorRef
-from clbridge.opencl.layout import DType
-from clbridge.opencl.programs import Grid, Kernel
+from clbridge.integers import ceil_div
+from clbridge.plans.layout import DType
+from clbridge.plans.profile import Profile
+from clbridge.plans.programs import Grid
+from clbridge.plans.references import TensorRef
 from clbridge.postprocess.checks import FLOAT32
 
 _WINDOW = 8  # Floats, as in gather.cl.
 
 
-def grid(kernel: Kernel, cpu: bool, width: int, height: int, depth: int = 1) -> tuple[Grid, Grid]:
+def grid(profile: Profile, cpu: bool, width: int, height: int, depth: int = 1) -> tuple[Grid, Grid]:
     """The grid and the work group for FOR_EACH_RUN in picture.cl."""
     if cpu:
         return (min(width, 1), height, depth), (1, 1, 1)
-    return (width, height, depth), (*kernel.tile(), 1)
+    return (width, height, depth), (*profile.pixel_group, 1)
 
 
 def as_stored(tensor: TensorRef, geometry: Geometry | None) -> TensorRef:
@@ -30,6 +32,6 @@ def windows(dtype: DType, length: int, stride: int, span: int) -> int:
 
     ``span`` is the number of columns that 8 neighbouring lanes read.
     """
-    needed = -(-span // _WINDOW)
+    needed = ceil_div(span, _WINDOW)
     plain = dtype == FLOAT32 and stride == 4
     return needed if plain and needed <= 2 and length >= needed * _WINDOW else 0

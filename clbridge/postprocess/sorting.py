@@ -4,9 +4,10 @@ from __future__ import annotations
 
 import numpy as np
 
-from clbridge.opencl.commands import TensorRef
-from clbridge.opencl.programs import Kernel
-from clbridge.opencl.recorder import Recorder
+from clbridge.integers import ceil_div
+from clbridge.plans.programs import Kernel
+from clbridge.plans.recorder import Recorder
+from clbridge.plans.references import TensorRef
 
 RUN_KEYS, FAN_IN = 1024, 16
 
@@ -21,7 +22,7 @@ def macros() -> dict[str, int]:
 
 
 def run_count(keys: int) -> int:
-    return -(-keys // RUN_KEYS)
+    return ceil_div(keys, RUN_KEYS)
 
 
 def merge(
@@ -41,10 +42,17 @@ def merge(
     while span < most:
         room = min(span, keep)
         recorder.launch(
-            kernel, (min(-(-most // span) * room, row_length), rows), (kernel.group, 1),
-            work=FAN_IN * room.bit_length() * READ_WORK, runs=keys, merged=spare,
-            row_length=row_length, span=span, keep=keep, totals=totals,
+            kernel,
+            (min(ceil_div(most, span) * room, row_length), rows),
+            (recorder.profile.group_limit, 1),
+            work=FAN_IN * room.bit_length() * READ_WORK,
+            runs=keys,
+            merged=spare,
+            row_length=row_length,
+            span=span,
+            keep=keep,
+            totals=totals,
             total=-1 if totals else most,
-        )  # fmt: skip
+        )
         keys, spare, span = spare, keys, span * FAN_IN
     return keys

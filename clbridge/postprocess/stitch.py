@@ -6,10 +6,9 @@ from typing import Literal, TypeAlias
 
 import numpy as np
 
-from clbridge.opencl import programs
-from clbridge.opencl.layout import check_kernel_access
-from clbridge.opencl.recorder import Recorder
-from clbridge.opencl.strided import plan_copy
+from clbridge.plans.layout import check_kernel_access
+from clbridge.plans.recorder import Recorder
+from clbridge.plans.strided import plan_copy
 
 #: The types that can be blended, in the order of BLEND in stitch.cl.
 BLENDABLE = tuple(map(np.dtype, ("float32", "float16", "uint8")))
@@ -37,10 +36,18 @@ def plan_stitch(
     if blend:
         check_kernel_access("out", out.layout, write=False)
     macros = {"LANES": 1, "CPU": cpu, "BYTES": tiles.dtype.itemsize, "BLEND": blend}
-    kernel = programs.program(recorder.info, "postprocess/stitch.cl", macros)["stitch"]
-    across, group = (1, (1, 1, 1)) if cpu else (width * depth, (*kernel.tile(), 1))
+    kernel = recorder.program("postprocess/stitch.cl", macros)["stitch"]
+    across, group = (1, (1, 1, 1)) if cpu else (width * depth, (*recorder.profile.pixel_group, 1))
     for n in range(places.shape[0]):
         recorder.launch(
-            kernel, (across, height, planes), group, tile=tiles.item(n), tile_size=(width, height),
-            out=out, size=size, depth=depth, places=places.item(n), reach=reach,
-        )  # fmt: skip
+            kernel,
+            (across, height, planes),
+            group,
+            tile=tiles.item(n),
+            tile_size=(width, height),
+            out=out,
+            size=size,
+            depth=depth,
+            places=places.item(n),
+            reach=reach,
+        )

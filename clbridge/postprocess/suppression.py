@@ -7,14 +7,14 @@ from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 import numpy as np
-import pyopencl as cl
 
 from clbridge.frames.geometry import Geometry, tensor_to_frame
-from clbridge.opencl import programs
-from clbridge.opencl.commands import ABSENT, Fill, TensorRef
-from clbridge.opencl.memory import constant
-from clbridge.opencl.queues import QueueInfo
-from clbridge.opencl.recorder import Recorder
+from clbridge.integers import ceil_div, round_up
+from clbridge.plans import cache
+from clbridge.plans.commands import Constant, Number
+from clbridge.plans.programs import Program
+from clbridge.plans.recorder import Recorder
+from clbridge.plans.references import ABSENT, TensorRef
 from clbridge.postprocess import sorting
 from clbridge.postprocess.checks import FLOAT32, INT32, Geometries, geometries
 
@@ -68,7 +68,7 @@ def plan_suppression(recorder: Recorder, given: Candidates, rules: Rules) -> Non
     placed = geometries(rules.geometry, batch)
     placing: dict[str, Any] = {
         "limit": limit,
-        "places": recorder.cached(_places, placed, given.normalized),
+        "places": _places(placed, given.normalized),
         "place_stride": len(placed) > 1,
     }
     results: dict[str, Any] = {
@@ -81,13 +81,11 @@ def plan_suppression(recorder: Recorder, given: Candidates, rules: Rules) -> Non
 
     cpu, per_box = rules.cpu, classes if rules.multi_label else min(classes, 1)
     macros = {"LANES": 16 if cpu else 1, "RUN": _RUN if cpu else 1, **sorting.macros()}
-    names = () if cpu else ("sort_candidates", "suppress_round")
-    program, group = programs.with_group(
-        recorder.info, "postprocess/nms.cl", macros, ("candidates", *names)
-    )
-    lists = -(-n // _RUN) * bool(classes) if cpu else 1
+    group = recorder.profile.group
+    program = recorder.program("postprocess/nms.cl", macros | {"GROUP": group})
+    lists = ceil_div(n, _RUN) * bool(classes) if cpu else 1
     capacity = n * per_box
-    room = programs.round_up(min(limit, capacity), 16)
+    room = round_up(min(limit, capacity), 16)
     shared: dict[str, Any] = {
         "boxes": given.boxes,
         "format": BOX_FORMATS.index(given.box_format),
@@ -97,13 +95,19 @@ def plan_suppression(recorder: Recorder, given: Candidates, rules: Rules) -> Non
         "counts": recorder.scratch((batch, lists), np.uint32),
     }
     if batch and not cpu:
-        recorder.commands.append(Fill(shared["counts"], 0))
+        recorder.fill(shared["counts"], 0)
     items, group = (lists, 1) if cpu else (n * bool(classes), group)
     recorder.launch(
-        program["candidates"], (items, batch), (group, 1),
-        scores=given.scores, objectness=given.objectness or ABSENT, n=n, threshold=rules.score,
-        multi_label=rules.multi_label, **shared,
-    )  # fmt: skip
+        program["candidates"],
+        (items, batch),
+        (group, 1),
+        scores=given.scores,
+        objectness=given.objectness or ABSENT,
+        n=n,
+        threshold=rules.score,
+        multi_label=rules.multi_label,
+        **shared,
+    )
     shared |= {
         "labels": given.classes or ABSENT,
         "first_class": given.first_class,
@@ -114,9 +118,16 @@ def plan_suppression(recorder: Recorder, given: Candidates, rules: Rules) -> Non
     }
     if cpu:
         recorder.launch(
-            program["suppress"], (batch,), (1,), lists=lists, apart=_RUN * per_box, out_count=count,
-            **shared, **placing, **results,
-        )  # fmt: skip
+            program["suppress"],
+            (batch,),
+            (1,),
+            lists=lists,
+            apart=_RUN * per_box,
+            out_count=count,
+            **shared,
+            **placing,
+            **results,
+        )
     else:
         _plan_rounds(recorder, program, group, shared, placing | results, count)
 
@@ -132,15 +143,22 @@ def plan_suppression(recorder: Recorder, given: Candidates, rules: Rules) -> Non
             target = recorder.result(f"out.{name}", (batch, limit, *source.shape[2:]), FLOAT32)
             points, depth = (*source.shape[2:], 1)[:2]
             recorder.launch(
-                program["follow"], (limit, points, batch), (program["follow"].group, 1, 1),
-                source=source, points=points, depth=depth, are_points=name == "keypoints",
-                indices=results["out_indices"], out=target, **placing,
-            )  # fmt: skip
+                program["follow"],
+                (limit, points, batch),
+                (recorder.profile.group_limit, 1, 1),
+                source=source,
+                points=points,
+                depth=depth,
+                are_points=name == "keypoints",
+                indices=results["out_indices"],
+                out=target,
+                **placing,
+            )
 
 
 def _plan_rounds(
     recorder: Recorder,
-    program: programs.Program,
+    program: Program,
     group: int,
     shared: dict[str, Any],
     results: dict[str, Any],
@@ -152,9 +170,15 @@ def _plan_rounds(
     kept_counts = recorder.scratch((batch,), INT32)
     runs = max(sorting.run_count(capacity), 1)
     recorder.launch(
-        program["sort_candidates"], (runs * group, batch), (group, 1),
-        work=sorting.RUN_WORK, keys=keys, capacity=capacity, counts=counts, kept_counts=kept_counts,
-    )  # fmt: skip
+        program["sort_candidates"],
+        (runs * group, batch),
+        (group, 1),
+        work=sorting.RUN_WORK,
+        keys=keys,
+        capacity=capacity,
+        counts=counts,
+        kept_counts=kept_counts,
+    )
     keys = sorting.merge(recorder, program["merge_runs"], keys, capacity, capacity, counts)
     shared = shared | {"keys": keys, "kept_counts": kept_counts}
 
@@ -162,26 +186,52 @@ def _plan_rounds(
     rivals = min(room, SHORTEST_ROUND) * (shared["iou"] < 1) + 4 * group
     length = max(ROUND_TESTS // rivals // group * group, SHORTEST_ROUND)
     screened, span = room > SHORTEST_ROUND and shared["iou"] < 1, 8 * SHORTEST_ROUND
-    for start in range(0, capacity if room else 0, length):
-        for first in range(0, min(start, room) * screened, span):
-            recorder.launch(
-                program["screen"], (length, batch), (program["screen"].group, 1),
-                work=span * _TEST_WORK, round_offset=start, round_length=length, kept_offset=first,
-                span=span, **shared,
-            )  # fmt: skip
+    starts = range(0, capacity if room else 0, length)
+
+    def suppress(start: int | Number) -> None:
         recorder.launch(
-            program["suppress_round"], (group, batch), (group, 1),
-            work=min(length, capacity) // group * rivals * _TEST_WORK, round_offset=start,
-            round_length=length, screened=screened, **shared, **results,
-        )  # fmt: skip
+            program["suppress_round"],
+            (group, batch),
+            (group, 1),
+            work=min(length, capacity) // group * rivals * _TEST_WORK,
+            round_offset=start,
+            round_length=length,
+            screened=screened,
+            **shared,
+            **results,
+        )
+
+    if screened:
+        for start in starts:
+            for first in range(0, min(start, room), span):
+                recorder.launch(
+                    program["screen"],
+                    (length, batch),
+                    (recorder.profile.group_limit, 1),
+                    work=span * _TEST_WORK,
+                    round_offset=start,
+                    round_length=length,
+                    kept_offset=first,
+                    span=span,
+                    **shared,
+                )
+            suppress(start)
+    else:
+        with recorder.repeat("round", starts) as counter:
+            suppress(counter)
     clear = program["clear_unused"]
     recorder.launch(
-        clear, (max(results["limit"], 1), batch), (clear.group, 1), kept_counts=kept_counts,
-        out_count=count, **results,
-    )  # fmt: skip
+        clear,
+        (max(results["limit"], 1), batch),
+        (recorder.profile.group_limit, 1),
+        kept_counts=kept_counts,
+        out_count=count,
+        **results,
+    )
 
 
-def _places(info: QueueInfo, placed: tuple[Geometry, ...], normalized: bool) -> cl.Buffer:
+@cache.shared
+def _places(placed: tuple[Geometry, ...], normalized: bool) -> Constant:
     """A ``placement`` of boxes.cl for each geometry, or one that changes nothing."""
     rows = [] if placed else [[1, 1, 0, 0, -math.inf, -math.inf, math.inf, math.inf, 0]]
     for geometry in placed:
@@ -190,4 +240,4 @@ def _places(info: QueueInfo, placed: tuple[Geometry, ...], normalized: bool) -> 
         rows.append(
             [*linear.sum(axis=1), *matrix[:, 2], x, y, x + width, y + height, linear[0, 0] == 0]
         )
-    return constant(info.context, np.array(rows, np.float32))
+    return Constant(np.array(rows, np.float32))

@@ -12,14 +12,14 @@ from pyopencl.array import Array
 
 from clbridge.frames.format import FrameFormat, natural_shape, pixels_of, planes_of
 from clbridge.frames.tensor_format import TensorFormat
-from clbridge.opencl import programs, queues
-from clbridge.opencl.commands import Copy, CopyToImage, Fill, TensorRef
+from clbridge.opencl import queues
 from clbridge.opencl.images import ImagePlane, locate_in_images
 from clbridge.opencl.operations import execute
-from clbridge.opencl.planes import by_part, locate, slots_of
-from clbridge.opencl.recorder import Recorder
 from clbridge.opencl.tensor import Tensor
 from clbridge.opencl.wrapping import Source
+from clbridge.plans.planes import by_part, locate, slots_of
+from clbridge.plans.recorder import Recorder
+from clbridge.plans.references import TensorRef
 from clbridge.postprocess import pictures
 from clbridge.postprocess.checks import queue_of, readable
 from clbridge.postprocess.frame_plan import FramePlan, frame_plan
@@ -114,7 +114,7 @@ class _Component(NamedTuple):
 
 def _plan(recorder: Recorder, fmt: FrameFormat, spec: TensorFormat | None, cpu: bool) -> None:
     x = _picture(recorder, spec)
-    plan = recorder.cached(frame_plan, spec, fmt, cpu, x.shape[1:], x.strides[1:], x.dtype)
+    plan = frame_plan(spec, fmt, cpu, x.shape[1:], x.strides[1:], x.dtype)
     if images := locate_in_images(recorder, fmt, slots_of(recorder, "out"), "out"):
         _write_images(recorder, plan, x, fmt, images)
         return
@@ -129,7 +129,7 @@ def _write(
     recorder: Recorder, plan: FramePlan, x: TensorRef, index: int, planes: list[TensorRef]
 ) -> None:
     """One launch, for picture ``index`` of ``x``."""
-    kernel = programs.program(recorder.info, "postprocess/to_frame.cl", plan.macros)["to_frame"]
+    kernel = recorder.program("postprocess/to_frame.cl", plan.macros)["to_frame"]
     if plan.reverses_channels:
         batch, channel, *others = x.strides
         x = x.view(x.shape, (batch, -channel, *others), (x.shape[1] - 1) * channel)
@@ -139,12 +139,20 @@ def _write(
         components[f"c{number}"] = _Component(plane, plane.offset + component.at, plane.strides[0])
     # Use enough bands to balance a CPU's cores, but no more: each band filters its first rows
     # again.
-    bands = max(1, min(plan.blocks[1] // 8, 8 * recorder.info.compute_units))
-    launch = ((bands,), (1,)) if plan.macros["LANES"] > 1 else (plan.blocks, kernel.tile())
+    bands = max(1, min(plan.blocks[1] // 8, 8 * recorder.profile.compute_units))
+    launch = (
+        ((bands,), (1,))
+        if plan.macros["LANES"] > 1
+        else (plan.blocks, recorder.profile.pixel_group)
+    )
     recorder.launch(
-        kernel, *launch, table=plan.table, tensor=pictures.as_stored(x, plan.geometry),
-        image=index, **components,
-    )  # fmt: skip
+        kernel,
+        *launch,
+        table=plan.table,
+        tensor=pictures.as_stored(x, plan.geometry),
+        image=index,
+        **components,
+    )
 
 
 def _blacken(
@@ -153,13 +161,13 @@ def _blacken(
     """Initialise new memory, so that uncovered pixels are black and row padding is zero."""
     yuv = pixels_of(fmt).model == "yuv"
     if fmt.nbytes > sum(plane.layout.nbytes for plane in planes) or not (plan.covers_all or yuv):
-        recorder.commands.append(Fill(frame, 0))
+        recorder.fill(frame, 0)
     # Black in YUV is not one repeated byte, so a black pixel is stretched over the frame.
     if yuv and not plan.covers_all:
         black, whole = recorder.scratch((1, 1, 1, 1), "f"), dataclasses.replace(fmt, roi=None)
-        recorder.commands.append(Fill(black, 0))
+        recorder.fill(black, 0)
         layout, cpu = (black.shape[1:], black.strides[1:], black.dtype), plan.macros["LANES"] > 1
-        _write(recorder, recorder.cached(frame_plan, None, whole, cpu, *layout), black, 0, planes)
+        _write(recorder, frame_plan(None, whole, cpu, *layout), black, 0, planes)
 
 
 def _write_images(
@@ -180,12 +188,10 @@ def _write_images(
     copies = [recorder.scratch((p.rows * p.row_bytes,), np.uint8) for p in planes_of(fmt)]
     for copy, found in zip(copies, images, strict=True):
         if not plan.covers_all:
-            recorder.commands.append(
-                Copy(copy, found.image, offset=0, origin=found.origin, region=found.region)
-            )
+            recorder.copy_image(copy, found.image, found.origin, found.region)
     _write(recorder, plan, x, 0, locate(fmt, copies, "out"))
     for copy, found in zip(copies, images, strict=True):
-        recorder.commands.append(CopyToImage(found.image, copy, found.origin, found.region))
+        recorder.copy_image(copy, found.image, found.origin, found.region, to_image=True)
 
 
 def _picture(recorder: Recorder, spec: TensorFormat | None) -> TensorRef:

@@ -9,13 +9,13 @@ import numpy as np
 from pyopencl.array import Array
 
 from clbridge.errors import integer
-from clbridge.opencl import programs, queues
-from clbridge.opencl.commands import TensorRef
+from clbridge.opencl import queues
 from clbridge.opencl.operations import execute
-from clbridge.opencl.recorder import Recorder
-from clbridge.opencl.strided import plan_copy
 from clbridge.opencl.tensor import Tensor
 from clbridge.opencl.wrapping import Source
+from clbridge.plans.recorder import Recorder
+from clbridge.plans.references import TensorRef
+from clbridge.plans.strided import plan_copy
 from clbridge.postprocess import sorting
 from clbridge.postprocess.checks import FLOAT16, FLOAT32, INT32, queue_of, readable
 
@@ -59,7 +59,7 @@ def topk(
 
 
 def _plan(recorder: Recorder, k: int, softmax: bool, cpu: bool) -> None:
-    info, scores = recorder.info, readable(recorder, "x", None)
+    scores = readable(recorder, "x", None)
     if not scores.shape:
         raise ValueError("x must have at least one axis, got a scalar")
     *batch, n = scores.shape
@@ -78,18 +78,30 @@ def _plan(recorder: Recorder, k: int, softmax: bool, cpu: bool) -> None:
         scores = packed
     (_, outer_stride), (inner_rows, inner_stride) = _row_axes(scores)
     shared: dict[str, Any] = {
-        "scores": scores, "outer_stride": outer_stride, "inner_stride": inner_stride,
-        "inner_rows": inner_rows, "stride": scores.strides[-1], "n": n, "k": k, "softmax": softmax,
-    }  # fmt: skip
+        "scores": scores,
+        "outer_stride": outer_stride,
+        "inner_stride": inner_stride,
+        "inner_rows": inner_rows,
+        "stride": scores.strides[-1],
+        "n": n,
+        "k": k,
+        "softmax": softmax,
+    }
     macros = {"LANES": 16 if cpu else 1, "HALF": scores.dtype == FLOAT16, **sorting.macros()}
-    names = ("topk",) if cpu else ("sort_scores", "write_topk")
-    program, group = programs.with_group(info, "postprocess/topk.cl", macros, names)
+    group = recorder.profile.group
+    program = recorder.program("postprocess/topk.cl", macros | {"GROUP": group})
     if cpu:
-        group = min(max(1, rows // (16 * info.compute_units)), group)
+        group = min(max(1, rows // (16 * recorder.profile.compute_units)), group)
         recorder.launch(
-            program["topk"], (rows,), (group,), rows=rows,
-            keys=recorder.scratch((rows, k), np.uint64), values=values, indices=indices, **shared,
-        )  # fmt: skip
+            program["topk"],
+            (rows,),
+            (group,),
+            rows=rows,
+            keys=recorder.scratch((rows, k), np.uint64),
+            values=values,
+            indices=indices,
+            **shared,
+        )
         return
 
     runs = sorting.run_count(n)
@@ -97,14 +109,24 @@ def _plan(recorder: Recorder, k: int, softmax: bool, cpu: bool) -> None:
     sums = recorder.scratch((rows, runs, 2), FLOAT32)
     shared |= {"row_length": keys.shape[1], "partial_sums": sums, "runs": runs}
     recorder.launch(
-        program["sort_scores"], (runs * group, rows), (group, 1), work=sorting.RUN_WORK, keys=keys,
+        program["sort_scores"],
+        (runs * group, rows),
+        (group, 1),
+        work=sorting.RUN_WORK,
+        keys=keys,
         **shared,
-    )  # fmt: skip
+    )
     keys = sorting.merge(recorder, program["merge_runs"], keys, n, k, None)
     recorder.launch(
-        program["write_topk"], (k, rows), (group, 1), work=(10 + runs // group) * sorting.READ_WORK,
-        keys=keys, values=values, indices=indices, **shared,
-    )  # fmt: skip
+        program["write_topk"],
+        (k, rows),
+        (group, 1),
+        work=(10 + runs // group) * sorting.READ_WORK,
+        keys=keys,
+        values=values,
+        indices=indices,
+        **shared,
+    )
 
 
 def _row_axes(scores: TensorRef) -> list[tuple[int, int]]:

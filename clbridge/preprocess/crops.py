@@ -5,16 +5,15 @@ from __future__ import annotations
 from typing import Any
 
 import numpy as np
-import pyopencl as cl
 
 from clbridge.frames.format import FrameFormat, pixels_of, roi_of
 from clbridge.frames.geometry import ORIENTATIONS
 from clbridge.frames.tensor_format import TensorFormat, tensor_shape, uncropped_size
-from clbridge.opencl import programs
-from clbridge.opencl.commands import ABSENT, KINDS
-from clbridge.opencl.memory import constant
-from clbridge.opencl.queues import QueueInfo
-from clbridge.opencl.recorder import Recorder
+from clbridge.integers import ceil_div
+from clbridge.plans import cache
+from clbridge.plans.commands import Constant
+from clbridge.plans.recorder import Recorder
+from clbridge.plans.references import ABSENT, KINDS
 from clbridge.preprocess.plan import colour_transform
 from clbridge.preprocess.resize import LANES, header, macros_for, shortest_row
 from clbridge.preprocess.sources import frame_arguments
@@ -42,28 +41,29 @@ def plan_crops(recorder: Recorder, spec: TensorFormat, cpu: bool, fmt: FrameForm
         "LANES": LANES if cpu else 1,
         "FILTER": ("nearest", "linear", "cubic", "area").index(spec.interpolation),
         "ANTIALIAS": spec.antialias,
-        "ON_CPU": recorder.info.cpu,
+        "ON_CPU": recorder.profile.cpu,
     }
-    table = recorder.cached(_table, spec, fmt)
+    table = _table(spec, fmt)
     given: dict[str, Any] = {
         "boxes": boxes.view(boxes.shape[-2:], boxes.strides[-2:]),
         "count": count,
     }
     if cpu:
         macros["BAND"] = _BAND
-        kernel = programs.program(recorder.info, "preprocess/crops_cpu.cl", macros)["crops"]
-        grid = -(-max(size) // _BAND), 1, n
+        kernel = recorder.program("preprocess/crops_cpu.cl", macros)["crops"]
+        grid = ceil_div(max(size), _BAND), 1, n
         recorder.launch(kernel, grid, (1, 1, 1), table=table, out=out, **given, **frame)
         return
-    program = programs.program(recorder.info, "preprocess/crops_gpu.cl", macros)
+    program = recorder.program("preprocess/crops_gpu.cl", macros)
     place, crop = program["place_crops"], program["crops"]
     found: dict[str, Any] = {
         "table": table,
         "placements": recorder.scratch((n, _PLACEMENT_WORDS), np.int32),
         "lines": recorder.scratch((n, sum(size), 2), np.int32),
     }
-    recorder.launch(place, (place.group, n), (place.group, 1), **given, **found)
-    recorder.launch(crop, (*size, n), (*crop.tile(), 1), out=out, **found, **frame)
+    group = recorder.profile.group_limit
+    recorder.launch(place, (group, n), (group, 1), **given, **found)
+    recorder.launch(crop, (*size, n), (*recorder.profile.pixel_group, 1), out=out, **found, **frame)
 
 
 def count_of(recorder: Recorder) -> Any:
@@ -79,11 +79,12 @@ def count_of(recorder: Recorder) -> Any:
     return count.view((), ())
 
 
-def _table(info: QueueInfo, spec: TensorFormat, fmt: FrameFormat) -> cl.Buffer:
+@cache.shared
+def _table(spec: TensorFormat, fmt: FrameFormat) -> Constant:
     """The crop_plan of crops.cl."""
     transposed, *backwards = ORIENTATIONS[fmt.orientation]
     fit = ("stretch", "letterbox", "crop").index(spec.fit)
     align = ("center", "center-floor", "top-left").index(spec.align)
     sizes = [fmt.width, spec.width, spec.height, transposed, *roi_of(fmt)]
     rest = [*backwards, fit, align, *uncropped_size(spec)]
-    return constant(info.context, header(sizes, colour_transform(spec, fmt), rest))
+    return Constant(header(sizes, colour_transform(spec, fmt), rest))

@@ -68,7 +68,7 @@ def split(spec: _Spec, model: Any, name: str | None) -> tuple[_Spec, ModelProto]
     size: Any = ("width", "height") if free else (spec.width, spec.height)
     target = _Target(model, name, spec, ("batch", *tensor_shape(spec, 1, size)[1:]))
 
-    def normalise(node: graph.Builder, pixels: str) -> str:
+    def normalise(node: graph.GraphWriter, pixels: str) -> str:
         gain, bias = (v[:, None, None] if spec.layout == "nchw" else v for v in normalisation(spec))
         x = node("Cast", pixels, to=node.type_of("float32"))
         return graph.to_dtype(node, node("Add", node("Mul", x, gain), bias), spec)
@@ -134,7 +134,7 @@ class _Target:
             )
 
     def fed_by(
-        self, name: str, dtype: str, shape: Dims, build: Callable[[graph.Builder, str], str]
+        self, name: str, dtype: str, shape: Dims, build: Callable[[graph.GraphWriter, str], str]
     ) -> ModelProto:
         """Replace the input with a new one, and the nodes that ``build`` makes from that."""
         body, prefix = self._model.graph, "clbridge/"
@@ -143,7 +143,7 @@ class _Target:
             prefix = "_" + prefix
         while name in taken:
             name += "_"
-        node = graph.Builder(self._onnx, prefix)
+        node = graph.GraphWriter(self._onnx, prefix)
         build(node, name)
         node.nodes[-1].output[0] = self._input.name
         for position, new in enumerate(node.nodes):

@@ -15,7 +15,7 @@ from clbridge.preprocess.plan import ResizePlan
 MIN_OPSET = 11
 
 
-class Builder:
+class GraphWriter:
     """Collects nodes whose values all have names that start with ``prefix``."""
 
     def __init__(self, onnx: Any, prefix: str) -> None:
@@ -42,7 +42,7 @@ class Builder:
 
 
 def preprocess(
-    node: Builder, frame: str, plan: ResizePlan, spec: TensorFormat, fmt: FrameFormat
+    node: GraphWriter, frame: str, plan: ResizePlan, spec: TensorFormat, fmt: FrameFormat
 ) -> str:
     """Add the nodes of the whole conversion. They convert only the pixels that a tap reads."""
     (columns, across), (rows, down) = _used(plan.x), _used(plan.y)
@@ -79,7 +79,7 @@ def preprocess(
     )
 
 
-def to_dtype(node: Builder, x: str, spec: TensorFormat) -> str:
+def to_dtype(node: GraphWriter, x: str, spec: TensorFormat) -> str:
     if "int" in spec.dtype:
         limits = np.iinfo(spec.dtype)
         x = node("Round", node("Clip", x, float(limits.min), float(limits.max)))
@@ -94,7 +94,7 @@ def _used(taps: Taps) -> tuple[np.ndarray, np.ndarray]:
 
 
 def _components(
-    node: Builder, frame: str, fmt: FrameFormat, columns: np.ndarray, rows: np.ndarray
+    node: GraphWriter, frame: str, fmt: FrameFormat, columns: np.ndarray, rows: np.ndarray
 ) -> str:
     """Gather the samples as [component * column, row], since Gather is fast only on whole rows."""
     pixels = pixels_of(fmt)
@@ -121,7 +121,7 @@ def _components(
 
 
 def _decode(
-    node: Builder, x: str, plan: ResizePlan, fmt: FrameFormat, columns: int, rows: int
+    node: GraphWriter, x: str, plan: ResizePlan, fmt: FrameFormat, columns: int, rows: int
 ) -> str:
     pixels, matrix = pixels_of(fmt), plan.colours.to_rgb
     if pixels.unused_bits:
@@ -137,7 +137,7 @@ def _decode(
     return node("Reshape", x, [-1, columns, rows])
 
 
-def _resample(node: Builder, x: str, index: np.ndarray, weights: Floats, length: int) -> str:
+def _resample(node: GraphWriter, x: str, index: np.ndarray, weights: Floats, length: int) -> str:
     """Filter along the middle axis of [channel, position, ``length``]."""
     if index.shape[1] == 1:
         return node("Gather", x, index[:, 0], axis=1)

@@ -12,9 +12,9 @@ from clbridge.frames.format import FrameFormat
 from clbridge.frames.tensor_format import free_size
 from clbridge.opencl import queues
 from clbridge.opencl.operations import execute
-from clbridge.opencl.planes import by_part
 from clbridge.opencl.tensor import Tensor
 from clbridge.opencl.wrapping import Source
+from clbridge.plans.planes import by_part
 from clbridge.preprocess.crops import plan_crops
 from clbridge.preprocess.resize import plan_frames
 from clbridge.preprocess.spec import PreprocessSpec

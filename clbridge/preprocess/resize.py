@@ -12,11 +12,12 @@ from clbridge.frames.geometry import visible
 from clbridge.frames.pixel_formats import PixelFormat
 from clbridge.frames.taps import Taps, as_words, pack_taps
 from clbridge.frames.tensor_format import TensorFormat, channel_count, free_size, tensor_shape
-from clbridge.opencl import programs
-from clbridge.opencl.memory import constant
-from clbridge.opencl.programs import Grid, Kernel, round_up
-from clbridge.opencl.queues import QueueInfo
-from clbridge.opencl.recorder import Recorder
+from clbridge.integers import ceil_div, round_up
+from clbridge.plans import cache, programs
+from clbridge.plans.commands import Constant
+from clbridge.plans.profile import Profile
+from clbridge.plans.programs import Grid, Kernel
+from clbridge.plans.recorder import Recorder
 from clbridge.preprocess.plan import ColourTransform, ResizePlan, resize_plan
 from clbridge.preprocess.sources import Macros, frame_arguments, places_in_units, sources_of
 
@@ -46,7 +47,7 @@ def plan_frames(
     for index, item in enumerate(formats):
         label = f"source[{index}]" if batch else "source"
         frame, macros = frame_arguments(recorder, item, label, cpu)
-        kernel, grid, group, constants = recorder.cached(_choose_kernel, spec, cpu, item, macros)
+        kernel, grid, group, constants = _choose_kernel(recorder.profile, spec, cpu, item, macros)
         recorder.launch(kernel, grid, group, out=out.item(index), **frame, **constants)
 
 
@@ -57,11 +58,12 @@ class _Choice(NamedTuple):
     constants: dict[str, Any]
 
 
+@cache.shared
 def _choose_kernel(
-    info: QueueInfo, spec: TensorFormat, cpu: bool, fmt: FrameFormat, source: Macros
+    profile: Profile, spec: TensorFormat, cpu: bool, fmt: FrameFormat, source: Macros
 ) -> _Choice:
     resolved = resize_plan(spec, fmt)
-    constants: dict[str, Any] = {"table": constant(info.context, _table(resolved, fmt))}
+    constants: dict[str, Any] = {"table": Constant(_table(resolved, fmt))}
     x = _padded(resolved.x)
     cpu = cpu and not source and shortest_row(fmt) >= 4
     macros = macros_for(pixels_of(fmt), spec, source) | {"LANES": LANES if cpu else 1}
@@ -74,10 +76,10 @@ def _choose_kernel(
         macros["TAPS_Y"] = x.count if resolved.y.count == x.count <= 2 else 0
         macros["TILED"] = cpu and resolved.transposed
         macros["WINDOWS"] = _windows(fmt, *_spans(x, LANES // 2)) if cpu else 0
-    kernel = programs.program(info, file, macros)["preprocess"]
+    kernel = programs.program(profile, file, macros)["preprocess"]
     if not cpu:
-        return _Choice(kernel, resolved.geometry.tensor_size, kernel.tile(), constants)
-    bands = _band_count(info, len(resolved.y.start), resolved.transposed)
+        return _Choice(kernel, resolved.geometry.tensor_size, profile.pixel_group, constants)
+    bands = _band_count(profile, len(resolved.y.start), resolved.transposed)
     return _Choice(kernel, (bands,), (1,), constants)
 
 
@@ -127,9 +129,9 @@ def header(sizes: list[int], colours: ColourTransform, axes: list[int]) -> NDArr
     return np.pad(words, (0, _HEADER_WORDS - len(words))).astype(np.int32)
 
 
-def _band_count(info: QueueInfo, rows: int, transposed: bool) -> int:
+def _band_count(profile: Profile, rows: int, transposed: bool) -> int:
     """Enough bands to balance the cores. A transposed band must fill whole cache lines."""
-    return max(1, min(rows // (32 if transposed else 4), 16 * info.compute_units))
+    return max(1, min(rows // (32 if transposed else 4), 16 * profile.compute_units))
 
 
 def shortest_row(fmt: FrameFormat) -> int:
@@ -152,7 +154,7 @@ def _windows(fmt: FrameFormat, first: np.ndarray, span: np.ndarray | int) -> int
         int((((first + span - 1) >> s.sub_x) - (first >> s.sub_x)).max()) * s.step + min(s.step, 4)
         for s in sources_of(pixels_of(fmt))
     )
-    windows = -(-reach // _WINDOW)
+    windows = ceil_div(reach, _WINDOW)
     return windows if windows <= 2 and windows * _WINDOW <= shortest_row(fmt) else 0
 
 

@@ -10,10 +10,10 @@ import pyopencl as cl
 
 from clbridge.frames.format import FrameFormat, pixels_of, planes_of
 from clbridge.frames.pixel_formats import Component, PixelFormat
-from clbridge.opencl.commands import Copy, ImageRef, TensorRef
 from clbridge.opencl.images import ImagePlane, locate_in_images
-from clbridge.opencl.planes import locate, slots_of
-from clbridge.opencl.recorder import Recorder
+from clbridge.plans.planes import locate, slots_of
+from clbridge.plans.recorder import Recorder
+from clbridge.plans.references import ImageRef, TensorRef
 
 Macros: TypeAlias = tuple[tuple[str, int], ...]
 
@@ -82,20 +82,18 @@ def _image_sources(
         source = _Source(found.image, found.origin[1], 1)
         if copied:
             copy = recorder.scratch((plane.rows, plane.row_bytes), np.uint8)
-            recorder.commands.append(
-                Copy(copy, found.image, offset=0, origin=found.origin, region=found.region)
-            )
+            recorder.copy_image(copy, found.image, found.origin, found.region)
             source = _Source(copy, 0, plane.row_bytes)
         if fmt.bottom_up:
             last_row = source.offset + (plane.rows - 1) * source.pitch
             source = _Source(source.data, last_row, -source.pitch)
         sources.append(source)
-    layout = images[0].info.format
+    image = images[0].info
     macros = {
-        "IMAGE": 2 if layout.channel_data_type in _READ_AS_INTEGERS else 1,
+        "IMAGE": 2 if image.channel_type in _READ_AS_INTEGERS else 1,
         "TEXEL0": images[pixels.components[0].plane].channels,
         "TEXEL1": images[pixels.components[-1].plane].channels,
-        "SWAPPED": layout.channel_order == cl.channel_order.BGRA,
+        "SWAPPED": image.channel_order == cl.channel_order.BGRA,
         **{f"AT{i}": component.at for i, component in enumerate(pixels.components)},
     }
     return sources, () if copied else tuple(macros.items())

@@ -3,16 +3,15 @@
 from __future__ import annotations
 
 import numpy as np
-import pyopencl as cl
 
 from clbridge.frames.format import FrameFormat, pixels_of, roi_of
 from clbridge.frames.geometry import ORIENTATIONS
 from clbridge.frames.tensor_format import TensorFormat, tensor_shape
-from clbridge.opencl import programs
-from clbridge.opencl.layout import check_disjoint
-from clbridge.opencl.memory import constant
-from clbridge.opencl.queues import QueueInfo
-from clbridge.opencl.recorder import Recorder
+from clbridge.integers import ceil_div
+from clbridge.plans import cache
+from clbridge.plans.commands import Constant
+from clbridge.plans.layout import check_disjoint
+from clbridge.plans.recorder import Recorder
 from clbridge.preprocess.plan import colour_transform
 from clbridge.preprocess.resize import LANES, header, macros_for, shortest_row
 from clbridge.preprocess.sources import frame_arguments
@@ -28,19 +27,22 @@ def plan_tiles(recorder: Recorder, spec: TensorFormat, cpu: bool, fmt: FrameForm
     tiles = recorder.result("tiles", tensor_shape(spec, n, size), np.dtype(spec.dtype))
     cpu = cpu and not source and shortest_row(fmt) >= 4
     macros = macros_for(pixels_of(fmt), spec, source) | {"LANES": LANES if cpu else 1}
-    kernel = programs.program(recorder.info, "preprocess/tiles.cl", macros)["cut_tiles"]
+    kernel = recorder.program("preprocess/tiles.cl", macros)["cut_tiles"]
     grid, group = (
-        ((-(-max(size) // _BAND), 1, n), (1, 1, 1)) if cpu else ((*size, n), (*kernel.tile(), 1))
+        ((ceil_div(max(size), _BAND), 1, n), (1, 1, 1))
+        if cpu
+        else ((*size, n), (*recorder.profile.pixel_group, 1))
     )
-    table = recorder.cached(_table, spec, fmt)
+    table = _table(spec, fmt)
     recorder.launch(kernel, grid, group, table=table, out=tiles, corners=corners, **frame)
     if "out" in recorder.operands:  # Later tiles would read the results of earlier ones.
-        reads = [(ref.slot, ref.layout) for ref in recorder.commands[-1].reads]
+        reads = [(ref.slot, ref.layout) for ref in recorder.reads]
         check_disjoint([("out", recorder.tensor("out").layout)], reads)
 
 
-def _table(info: QueueInfo, spec: TensorFormat, fmt: FrameFormat) -> cl.Buffer:
+@cache.shared
+def _table(spec: TensorFormat, fmt: FrameFormat) -> Constant:
     """The tile_plan of tiles.cl."""
     transposed, *backwards = ORIENTATIONS[fmt.orientation]
     sizes = [fmt.width, spec.width, spec.height, transposed, *roi_of(fmt)]
-    return constant(info.context, header(sizes, colour_transform(spec, fmt), [*backwards]))
+    return Constant(header(sizes, colour_transform(spec, fmt), [*backwards]))

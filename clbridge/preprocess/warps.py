@@ -5,16 +5,15 @@ from __future__ import annotations
 from typing import Any
 
 import numpy as np
-import pyopencl as cl
 
 from clbridge.frames.format import FrameFormat, pixels_of, roi_of
 from clbridge.frames.taps import as_words
 from clbridge.frames.tensor_format import TensorFormat, tensor_shape
-from clbridge.opencl import programs
-from clbridge.opencl.commands import KINDS, TensorRef
-from clbridge.opencl.memory import constant
-from clbridge.opencl.queues import QueueInfo
-from clbridge.opencl.recorder import Recorder
+from clbridge.integers import ceil_div
+from clbridge.plans import cache
+from clbridge.plans.commands import Constant
+from clbridge.plans.recorder import Recorder
+from clbridge.plans.references import KINDS, TensorRef
 from clbridge.preprocess.crops import count_of
 from clbridge.preprocess.plan import colour_transform
 from clbridge.preprocess.resize import LANES, header, macros_for, shortest_row
@@ -39,21 +38,27 @@ def plan_warps(recorder: Recorder, spec: TensorFormat, cpu: bool, fmt: FrameForm
     cpu = cpu and not source and shortest_row(fmt) >= 4 and span < 2**31
     taps = _TAPS[spec.interpolation]
     macros = macros_for(pixels_of(fmt), spec, source) | {"LANES": LANES if cpu else 1, "TAPS": taps}
-    table = recorder.cached(_table, spec, fmt, rows)
+    table = _table(spec, fmt, rows)
     if cpu:
-        kernel = programs.program(recorder.info, "preprocess/warps_cpu.cl", macros)["warps"]
-        grid = -(-spec.height // _BAND), 1, n
+        kernel = recorder.program("preprocess/warps_cpu.cl", macros)["warps"]
+        grid = ceil_div(spec.height, _BAND), 1, n
         recorder.launch(kernel, grid, (1, 1, 1), table=table, out=out, **given, **frame)
         return
-    program = programs.program(recorder.info, "preprocess/warps_gpu.cl", macros)
+    program = recorder.program("preprocess/warps_gpu.cl", macros)
     invert, warp = program["invert_warps"], program["warps"]
     found: dict[str, Any] = {
         "table": table,
         "inverses": recorder.scratch((n, _INVERSE_WORDS), np.int32),
     }
-    recorder.launch(invert, (n,), (invert.group,), total=n, **given, **found)
+    recorder.launch(invert, (n,), (recorder.profile.group_limit,), total=n, **given, **found)
     recorder.launch(
-        warp, (*size, n), (*warp.tile(), 1), work=_WORK_PER_TAP * taps**2, out=out, **found, **frame
+        warp,
+        (*size, n),
+        (*recorder.profile.pixel_group, 1),
+        work=_WORK_PER_TAP * taps**2,
+        out=out,
+        **found,
+        **frame,
     )
 
 
@@ -96,7 +101,8 @@ def _matrices(recorder: Recorder) -> TensorRef:
     return matrices.view(shape[-3:], matrices.strides[-3:])
 
 
-def _table(info: QueueInfo, spec: TensorFormat, fmt: FrameFormat, rows: int) -> cl.Buffer:
+@cache.shared
+def _table(spec: TensorFormat, fmt: FrameFormat, rows: int) -> Constant:
     """The warp_plan of warps.cl."""
     colours, (left, top, width, height) = colour_transform(spec, fmt), roi_of(fmt)
     bounds = left, top, left + width - 1, top + height - 1
@@ -104,4 +110,4 @@ def _table(info: QueueInfo, spec: TensorFormat, fmt: FrameFormat, rows: int) -> 
     outside = np.broadcast_to(spec.pad, 3)[:: -1 if spec.channels == "bgr" else 1]
     # Only YUV is on 0..255 while it is filtered. The rest stays in the frame's own samples.
     level = 1.0 if pixels_of(fmt).model == "yuv" else colours.to_rgb[0, 0]
-    return constant(info.context, header(sizes, colours, as_words(outside / level).tolist()))
+    return Constant(header(sizes, colours, as_words(outside / level).tolist()))

@@ -1,7 +1,7 @@
 // Types that let one piece of code serve both shapes of kernel.
 //
 // LANES  1 for a GPU, where a work item makes one value and the hardware does the vectorising;
-//        4 for a GPU's heavy layers, where a work item moves 16 bytes at a time;
+//        4 or 8 for a GPU's work item that moves 16 bytes of floats or halves at a time;
 //        16, 8 or 4 for a CPU, where a work item makes a vector of neighbouring values at a time
 
 // The CPU drivers need forced inlining for their speed, and Oclgrind needs it to run at all. Mesa's
@@ -25,6 +25,7 @@ typedef int integer;
 typedef float4 real;
 typedef int4 integer;
 #define WIDE(name) name##4
+#define LANE_IDS ((int4)(0, 1, 2, 3))
 #define load_lanes(pointer) vload4(0, pointer)
 #define store_lanes(value, pointer) vstore4(value, 0, pointer)
 #elif LANES == 8
@@ -70,7 +71,8 @@ INLINE bool any_lane(integer condition)
 #if LANES == 1
     return condition;
 #elif LANES == 4
-    return any(condition);
+    const int2 two = condition.lo | condition.hi;
+    return two.x | two.y;
 #else
 #if LANES == 8
     const int8 eight = condition;

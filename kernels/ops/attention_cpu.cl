@@ -24,8 +24,8 @@
             store_lanes(LOAD(name, from + i * name##_strides.s0, name##_strides.s0,          \
                              LESSER(length - i, LANES)), target[row] + i)
 
-// Shares below 1e-26 become zero. Their products would be subnormal numbers, which are slow.
-INLINE values share_of(values difference)
+// Weights below 1e-26 become zero. Their products would be subnormal numbers, which are slow.
+INLINE values weight_of(values difference)
 {
     return exp_term_float(difference < -60 ? -INFINITY : difference);
 }
@@ -87,17 +87,18 @@ KERNEL void attend(TENSOR(q), TENSOR(k), TENSOR(x), int depth, int keys, int hid
                 // While all its keys are masked, a query has nothing to subtract.
                 const values centre = top == -INFINITY ? 0 : top;
                 ROLLED for (int key = 0; key < chunk; key++)
-                    total += scores[key][v] = share_of(scores[key][v] - centre);
-                shrink[v] = share_of(largest[panel][v] - centre);
+                    total += scores[key][v] = weight_of(scores[key][v] - centre);
+                shrink[v] = weight_of(largest[panel][v] - centre);
                 divisor[panel][v] = divisor[panel][v] * shrink[v] + total;
                 largest[panel][v] = top;
             }
 
             for (int d = 0; d < width; d += PIXELS) {
-                EACH_SUM(p, v) sum[p][v] = totals[panel][d + p][v] * shrink[v];
+                EACH_SUM(p, v) sum[p][v] = 0;  // A chunk's own sum rounds less.
                 for (long key = 0; key < chunk; key++)
                     ACCUMULATE(sum, value_rows[key][d + p], scores[key][v])
-                EACH_SUM(p, v) totals[panel][d + p][v] = sum[p][v];
+                EACH_SUM(p, v)
+                    totals[panel][d + p][v] = totals[panel][d + p][v] * shrink[v] + sum[p][v];
             }
         }
     }

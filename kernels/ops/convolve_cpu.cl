@@ -5,7 +5,9 @@
 // tests for the padding.
 //
 // GATHER    how a tile finds its inputs: one of those below
-// CAPACITY  at least as many as the taps, for POINTERS, or the rows of weights, for OFFSETS
+// CAPACITY  at least as many as the taps, for POINTERS, or the rows of weights, for OFFSETS.
+//           It is 0 if the taps are too many for a table of pointers
+// LONG      whether a sum has more than MAX_TERMS * MAX_PARTS terms
 
 #include "ops/convolve.cl"
 #include "ops/tile_cpu.cl"
@@ -22,13 +24,15 @@
 
 #define TAP_OFFSET(tap) (tap.x * x_strides.s1 + tap.y * x_strides.s2 + tap.z * x_strides.s3)
 
-// A long sum is made of parts with about this many terms, which round much less.
+// A long sum is made of parts with about this many terms, which round much less. The parts of a
+// very long sum are added up in sets.
 #define MAX_TERMS 128
+#define MAX_PARTS 512
 
 // Multiplies the next rows of weights with `sample`, which may depend on `p` and the row `k`.
 #define ADD_ROWS(first, stop, sample)                                                  \
     for (long k = first; k < stop; k++, column += w_strides.s0)                        \
-        ACCUMULATE(sum, sample, to_values(JOIN(load_, w_type)(column + v * LANES, 1, LANES)))
+        ACCUMULATE(sum, sample, to_values(LOAD_AT(w, column + v * LANES, 1, LANES)))
 
 #define SAMPLE(pointer) JOIN(read_, x_type)(pointer)
 
@@ -38,6 +42,15 @@ INLINE int8 outside(Pixels corner, int3 tap, int4 size)
     return as_uint8(corner.x + tap.x) >= size.x | as_uint8(corner.y + tap.y) >= size.y
            | as_uint8(corner.z + tap.z) >= size.z;
 }
+
+// Points each pixel of the tile at its channels for one tap.
+#define FIND_SOURCES(sources, tap)                                                         \
+    {                                                                                      \
+        int absent[8];                                                                     \
+        vstore8(outside(corner, tap, size) | ~real_pixel, 0, absent);                      \
+        EACH_PIXEL(p) sources[p] =                                                         \
+            absent[p] ? FIRST(const x_type, zeros) : input + (starts[p] + TAP_OFFSET(tap)); \
+    }
 
 KERNEL void convolve(CONVOLUTION, TENSOR(zeros), int block, int last)
 {
@@ -71,14 +84,11 @@ KERNEL void convolve(CONVOLUTION, TENSOR(zeros), int block, int last)
         find_places(&places, of_group, at, FUSED_ARGUMENTS);
         advance(&at, (int8)PIXELS, shape);
 
-#if GATHER == POINTERS
+#if GATHER == POINTERS && CAPACITY
         global const x_type *sources[CAPACITY][PIXELS];
         int filled = 0;
         EACH_TAP(tap) {
-            int absent[8];
-            vstore8(outside(corner, tap, size) | ~real_pixel, 0, absent);
-            EACH_PIXEL(p) sources[filled][p] =
-                absent[p] ? FIRST(const x_type, zeros) : input + (starts[p] + TAP_OFFSET(tap));
+            FIND_SOURCES(sources[filled], tap)
             filled++;
         }
 #elif GATHER == OFFSETS
@@ -100,7 +110,7 @@ KERNEL void convolve(CONVOLUTION, TENSOR(zeros), int block, int last)
         for (int panel = first_panel; panel < last_panel; panel++) {
             global const w_type *column = weights + panel * w_strides.s1;
             global const x_type *pixel[PIXELS];
-            values sum[PIXELS][VECTORS], stored[2][PIXELS][VECTORS];
+            values sum[PIXELS][VECTORS], stored[2 + LONG][PIXELS][VECTORS];
 #if GATHER == OFFSETS
             EACH_SUM(p, v) sum[p][v] = 0;
             EACH_PIXEL(p) pixel[p] = input + starts[p];
@@ -111,12 +121,22 @@ KERNEL void convolve(CONVOLUTION, TENSOR(zeros), int block, int last)
             EACH_SUM(p, v) stored[0][p][v] = sum[p][v];
 #else
             int tap = 0, c = 0, part = 0;
+#if LONG
+            int parts = 0;
+            EACH_SUM(p, v) stored[2][p][v] = 0;
+#endif
             do {
                 EACH_SUM(p, v) sum[p][v] = 0;
 #if GATHER == POINTERS
                 for (int terms = 0; terms < MAX_TERMS && tap < taps;) {
                     const int stop = LESSER(c + MAX_TERMS, channels);
+#if CAPACITY
                     EACH_PIXEL(p) pixel[p] = sources[tap][p];
+#else
+                    const int line = tap / window.x;
+                    const int3 step = (int3)(tap % window.x, line % window.y, line / window.y);
+                    FIND_SOURCES(pixel, (step * dilation.xyz))
+#endif
                     ADD_ROWS(c, stop, SAMPLE(pixel[p] + k))
                     terms += stop - c;
                     c = stop < channels ? stop : (tap++, 0);
@@ -131,7 +151,14 @@ KERNEL void convolve(CONVOLUTION, TENSOR(zeros), int block, int last)
                 ROLLED for (int p = 0; p < PIXELS * part; p++)
                     EACH_VECTOR(v) stored[0][p][v] += stored[1][p][v];
                 part = 1;
+#if LONG
+                if (++parts % MAX_PARTS == 0)
+                    EACH_SUM(p, v) stored[2][p][v] += stored[0][p][v], stored[0][p][v] = 0;
+#endif
             } while (GATHER == POINTERS ? tap < taps : c < channels);
+#if LONG
+            EACH_SUM(p, v) stored[0][p][v] += stored[2][p][v];
+#endif
 #endif
             // The last panel may reach beyond the outputs.
             ROLLED for (int p = 0; p < LESSER(left, PIXELS); p++) {

@@ -2,7 +2,7 @@
 //
 // An index has `depth` components, `index_step` apart. Component k picks one of `lengths[k]` places
 // that lie `steps[k]` apart, and counts from the end if it is negative. An index that is out of
-// range reads zero and writes nothing, and raises `status` to the number of its node.
+// range reads zero and writes nothing, and is reported.
 //
 // REDUCTION  how a scatter combines: 0 replaces, 1 adds, 2 multiplies, 3 and 4 keep the larger or
 //            the smaller value
@@ -10,20 +10,20 @@
 #include "ops/outputs.cl"
 
 #define INDICES \
-    TENSOR(index), int depth, int index_step, int8 lengths, int8 steps, global int *status, int node
+    TENSOR(index), int depth, int index_step, int8 lengths, int8 steps, FAULT(bad_index)
 
 #define LOCATE(from, place)                                                                    \
-    locate(FIRST(const index_type, index) + (from), depth, index_step, lengths, steps, status, \
-           node, place)
+    locate(FIRST(const index_type, index) + (from), depth, index_step, lengths, steps,         \
+           bad_index_status, bad_index_code, place)
 
 INLINE bool locate(global const index_type *index, int depth, int index_step, int8 lengths,
-                   int8 steps, global int *status, int node, int *place)
+                   int8 steps, FAULT(bad_index), int *place)
 {
     *place = 0;
     for (int k = 0; k < depth; k++, lengths = lengths.s12345670, steps = steps.s12345670) {
         const long given = index[k * index_step], i = given < 0 ? given + lengths.s0 : given;
         if (i < 0 || i >= lengths.s0) {
-            atomic_max(status, node);
+            REPORT(bad_index);
             return false;
         }
         *place += (int)i * steps.s0;

@@ -1,21 +1,31 @@
 // Convolution and matrix product on a GPU, for so few pixels that reading the weights is the cost.
 //
-// A work group has one panel and PIXELS pixels. Its work items take the panel's quads in the order
-// of memory, so that they read it as one stream, and add up their sums at the end.
+// A work group has one panel and PIXELS pixels. Its work items take the panel's rows in runs, so
+// that they read it as one stream, and add up their sums at the end. LANES is WEIGHT_RUN.
 
 #include "ops/product_gpu.cl"
 
-#define ACROSS LESSER(PANEL / 4, GROUP)
+#define ACROSS LESSER(PANEL / LANES, GROUP)
 #define DOWN (GROUP / ACROSS)
-#define BATCH 4  // The rows whose loads a work item has under way at a time.
+#define BATCH (RUN == 1 ? 4 : 1)  // The runs whose loads a work item has under way at a time.
+
+typedef JOIN(run_of_, LANES) weight_run;
+
+INLINE values weights_of(weight_run run)
+{
+    quad quads[LANES / 4];
+    EACH(q, LANES / 4) quads[q] = JOIN(quad_of_, LANES)(run, q);
+    return JOINED(quads);
+}
 
 kernel void matvec(PRODUCT)
 {
     local values shared[PIXELS][GROUP];
+    OPEN_PART(first_row, stop);
     const uint id = get_local_id(0) % GROUP, across = id % ACROSS, down = id / ACROSS;
     const uint tile = get_global_id(0) / GROUP, tiles_down = (pixels + PIXELS - 1) / PIXELS;
     const int first_pixel = tile % tiles_down * PIXELS;
-    const int column = (tile / tiles_down * ACROSS + across) * 4;
+    const int column = (tile / tiles_down * ACROSS + across) * LANES;
     const int8 group = group_at(get_global_id(1), shape);
 
     int4 corners[PIXELS];
@@ -26,24 +36,30 @@ kernel void matvec(PRODUCT)
         sum[p] = 0;
     }
 
-    const int rows = channels * window.x * window.y * window.z;
-    const int weight = column_at(column, group, w_strides, shape.s0);
-    const int4 radix = (int4)(channels, window.xyz), unit = (int4)(1, dilation.xyz);
-    const int4 advance = digits_of(DOWN, radix, unit);
-    int4 tap = digits_of(down, radix, unit);
-    for (int first = down; first < rows; first += BATCH * DOWN) {
-        values weights[BATCH];
-        VALUE inputs[BATCH][PIXELS];
+    global const x_type *input = FIRST(const x_type, x);
+    global const w_type *weight =
+        FIRST(const w_type, w) + column_at(column, LANES, group, w_strides, shape.s0);
+    const int4 radix = (int4)(depth, window.xyz), unit = (int4)(1, dilation.xyz);
+    const int4 advance = digits_of(DOWN * RUN, radix, unit);
+    int4 tap = digits_of(first_row + down * RUN, radix, unit);
+    for (int first = first_row + down * RUN; first < stop; first += BATCH * DOWN * RUN) {
+        const int valid = channels - tap.s0;
+        weight_run weights[BATCH][RUN];
+        input_run inputs[BATCH][PIXELS];
         EACH(n, BATCH) {
-            const int row = first + n * DOWN;
-            weights[n] = row < rows ? to_values(LOAD(w, weight + row * w_strides.s0, 1, 4)) : 0;
+            const int row = first + n * DOWN * RUN;
+            EACH(k, RUN)
+                weights[n][k] = row + k < stop ? JOIN(READ_, LANES)(weight + (row + k) * w_strides.s0)
+                                               : (weight_run)0;
             EACH(p, PIXELS) {
                 const int4 place = corners[p] + reach_of(tap, x_strides.lo);
-                inputs[n][p] = row < rows & in_input(place, size) ? (VALUE)READ(x, place.s0) : 0;
+                const bool inside = row < stop & in_input(place, size);
+                inputs[n][p] = inside ? READ_INPUTS(input + place.s0) : (input_run)0;
             }
             tap = add_digits(tap, advance, radix, unit);
         }
-        EACH(n, BATCH) EACH(p, PIXELS) sum[p] += inputs[n][p] * weights[n];
+        EACH(n, BATCH) EACH(k, RUN) EACH(p, PIXELS)
+            sum[p] += input_of(inputs[n][p], k, valid) * weights_of(weights[n][k]);
     }
 
     EACH(p, PIXELS) shared[p][id] = sum[p];
@@ -55,5 +71,5 @@ kernel void matvec(PRODUCT)
     barrier(CLK_LOCAL_MEM_FENCE);
     for (int p = down; p < PIXELS && first_pixel + p < pixels && column < shape.s0; p += DOWN)
         FINISH(shared[p][across], column, pixel_at(first_pixel + p, shape) + group,
-               LESSER(shape.s0 - column, 4));
+               LESSER(shape.s0 - column, LANES));
 }

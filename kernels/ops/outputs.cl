@@ -4,9 +4,9 @@
 // The compiler generates the fused element-wise operators, as the function `fused`. That takes a
 // kernel's values, and may load further tensors, which EACH_FUSED lists after `out`. The compiler
 // also defines the tensors' types, VALUE as the type that the kernel computes in, and the LOWEST
-// and HIGHEST of that.
+// and HIGHEST of that. It defines CHECKED as 1 if `out` is half, and its values may overflow.
 //
-// CPU         whether a work item has many outputs. It has LANES of them at a time
+// CPU         whether a work item has many vectors of LANES outputs, and not just one
 // CONTIGUOUS  whether, in `out` and the fused tensors, every vector is whole and lies side by side
 // GROUP       the size of a work group, in the kernels that use one
 //
@@ -20,7 +20,8 @@
 #define PLACE_MOVED(name) .name = from.name + x * name##_strides.s1 + y * name##_strides.s2,
 
 // Reads from a fused tensor, at the output `i` of the row at `place`.
-#define LANE_STEP(name) (CONTIGUOUS ? 1 : name##_strides.s0)
+#define LANE_STEP(name) \
+    (name##_access == REPEATED ? 0 : CONTIGUOUS || name##_access != NARROW ? 1 : name##_strides.s0)
 #define FUSED_LOAD(name) LOAD(name, place.name + i * LANE_STEP(name), LANE_STEP(name), count)
 
 GENERATED
@@ -38,8 +39,11 @@ INLINE Place moved(Place from, int x, int y, FUSED_PARAMETERS)
 INLINE void finish(values value, int i, Place place, int count, FUSED_PARAMETERS)
 {
     count = CONTIGUOUS ? LANES : count;
-    STORE(out, place.out + i * LANE_STEP(out), LANE_STEP(out), count,
-          fused(value, i, place, count, FUSED_ARGUMENTS));
+    VECTOR(out_value) result = fused(value, i, place, count, FUSED_ARGUMENTS);
+#if CHECKED
+    result = within_half(result, count, overflow_status, overflow_code);
+#endif
+    STORE(out, place.out + i * LANE_STEP(out), LANE_STEP(out), count, result);
 }
 
 // A place is a position as an offset in each of those tensors, which is cheaper to move along.
@@ -101,9 +105,18 @@ INLINE int8 next_position(int8 at, int row, int8 shape)
 
 #define KERNEL kernel
 
-#define FOR_EACH_OUTPUT(i, at, count)                               \
-    const int item = work_id(0), i = item % shape.s0, count = 1;    \
-    const int8 at = position(item / shape.s0, shape);               \
-    if (item / shape.s0 < rows)
+#define EACH(i, n) _Pragma("unroll") for (int i = 0; i < (n); i++)
+
+// Finds the vector of outputs that has this number. Vectors are numbered along the rows.
+#define OPEN_VECTOR(number, i, at, count)                                 \
+    const uint across = (shape.s0 + LANES - 1) / LANES;                   \
+    const int i = (number) % across * LANES, row = (number) / across;     \
+    const int count = LANES == 1 ? 1 : LESSER(shape.s0 - i, LANES);       \
+    const int8 at = position(row, shape)
+
+#define FOR_EACH_OUTPUT(i, at, count)       \
+    const uint item = work_id(0);           \
+    OPEN_VECTOR(item, i, at, count);        \
+    if (row < rows)
 
 #endif

@@ -1,53 +1,36 @@
 // Operators that combine the `n` values along one axis: reductions, running totals, the softmax
-// family and layer normalisation. A GPU's kernels for rows are in reduce_gpu.cl.
+// family and layer normalisation. A GPU uses only the running totals, and has reduce_gpu.cl.
 
 #include "ops/combine.cl"
 
+// A long sum is made of parts with this many terms, which round much less.
+#define PART 128
+
 // In the kernels for rows, axis 0 is the one that is combined.
-#if CPU
+#define ALONG_ROW(i, count, start, stop) \
+    for (int i = start, count; count = LESSER(n - i, LANES), i < stop; i += LANES)
 
-#define ALONG_ROW(i, count) \
-    for (int i = 0, count; count = LESSER(n - i, LANES), i < n; i += LANES)
+#define SAMPLE(i, count) VECTOR_AT(x, OFFSET(x, i, at), count)
 
-INLINE VALUE total(int mode, values partial)
-{
-    const JOIN(VALUE, 8) eight = COMBINE(mode, partial.lo, partial.hi);
-    const JOIN(VALUE, 4) four = COMBINE(mode, eight.lo, eight.hi);
-    const JOIN(VALUE, 2) two = COMBINE(mode, four.lo, four.hi);
-    return COMBINE(mode, two.x, two.y);
-}
-
-// Makes the lanes from `count` on harmless.
-INLINE values only(int mode, values value, int count)
-{
-    if (count == LANES)
-        return value;
-    VALUE lanes[LANES];
-    store_lanes(value, lanes);
-    for (int k = count; k < LANES; k++)
-        lanes[k] = identity(mode);
-    return load_lanes(lanes);
-}
-
-#define SAMPLE(i, count) to_values(LOAD(x, OFFSET(x, i, at), x_strides.s0, count))
-
-// Declares `result`, as `term` combined along the row. `term` may use `sample`.
-#define REDUCE(result, mode, term)                                                   \
-    values result##_lanes = identity(mode);                                          \
-    ALONG_ROW(i, count) {                                                            \
-        const values sample = SAMPLE(i, count);                                      \
-        result##_lanes = combine(mode, result##_lanes, only(mode, term, count));     \
-    }                                                                                \
+// Declares `result`, as `term` combined along the row. `term` may use `sample`, `i` and `count`.
+#define REDUCE(result, mode, term)                                   \
+    values result##_lanes = identity(mode);                          \
+    for (int start = 0; start < n; start += PART * LANES) {          \
+        values part = identity(mode);                                \
+        ALONG_ROW(i, count, start, LESSER(start + PART * LANES, n)) { \
+            const values sample = SAMPLE(i, count);                  \
+            part = combine(mode, part, only(mode, term, count));     \
+        }                                                            \
+        result##_lanes = combine(mode, result##_lanes, part);        \
+    }                                                                \
     const VALUE result = total(mode, result##_lanes)
-
-#endif
 
 #if REDUCE_ROWS
 
-KERNEL void reduce_rows(TENSOR(x), int n, OUTPUTS)
+KERNEL void reduce_rows(TENSOR(x), TENSOR(factor), int n, OUTPUTS)
 {
     FOR_EACH_ROW(at) {
-        REDUCE(result, MODE, sample);
+        REDUCE(result, MODE, TERM(sample, OFFSET(factor, i, at), count));
         FINISH((values)result, 0, at, 1);
     }
 }
@@ -55,12 +38,19 @@ KERNEL void reduce_rows(TENSOR(x), int n, OUTPUTS)
 #elif REDUCE_COLUMNS
 
 // For values that lie far apart, `step` from one another, where neighbouring outputs lie together.
-KERNEL void reduce_columns(TENSOR(x), int n, int step, OUTPUTS)
+KERNEL void reduce_columns(TENSOR(x), TENSOR(factor), int n, int step, int factor_step, OUTPUTS)
 {
     FOR_EACH_OUTPUT(i, at, count) {
+        const int first = OFFSET(x, i, at), first_factor = OFFSET(factor, i, at);
         values result = identity(MODE);
-        for (int k = 0, from = OFFSET(x, i, at); k < n; k++, from += step)
-            result = combine(MODE, result, to_values(LOAD(x, from, x_strides.s0, count)));
+        for (int start = 0; start < n; start += PART) {
+            values part = identity(MODE);
+            for (int k = start; k < LESSER(start + PART, n); k++) {
+                const values sample = VECTOR_AT(x, first + k * step, count);
+                part = combine(MODE, part, TERM(sample, first_factor + k * factor_step, count));
+            }
+            result = combine(MODE, result, part);
+        }
         FINISH(result, i, at, count);
     }
 }
@@ -102,7 +92,7 @@ KERNEL void normalise(TENSOR(x), int n, float epsilon, OUTPUTS)
         const VALUE factor = 1 / sqrt(squares / n + epsilon);
 #define NORMALISED(d) ((d) * factor)
 #endif
-        ALONG_ROW(i, count) {
+        ALONG_ROW(i, count, 0, n) {
             const values difference = SAMPLE(i, count) - centre;
             FINISH(NORMALISED(difference), i, at, count);
         }

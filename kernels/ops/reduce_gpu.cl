@@ -1,36 +1,37 @@
-// Reductions, the softmax family and layer normalisation along axis 0, on a GPU.
+// Reductions, the softmax family and layer normalisation, on a GPU.
 //
-// `sharers` work items share a row. Each sums up its own values, and the work group then merges
-// those summaries in one reduction. The work items of a row lie `apart` in the group: side by side
-// if the row's values do, and otherwise with those of the neighbouring rows between them.
+// A `team` of work items has each row or column. Each member sums up its own values, and the work
+// group then merges those summaries in one reduction. The members of a row's team lie side by side,
+// as the row's values do. Those of a column's team have the neighbouring columns' between them.
 
 #include "ops/combine.cl"
 
-#define ROWS TENSOR(x), int n, int rows, int sharers, int apart, int8 shape, FUSED_PARAMETERS
-
 #define SOFT (MODE == SOFTMAX || MODE == LOG_SOFTMAX)
 
-#if REDUCE_ROWS
+#if REDUCE_COLUMNS
+
+typedef values summary;
+
+INLINE summary merge(summary a, summary b) { return combine(MODE, a, b); }
+
+#elif REDUCE_ROWS
 
 typedef VALUE summary;
 
-INLINE summary merge(summary a, summary b) { return combine(MODE, a, b); }
+INLINE summary merge(summary a, summary b) { return COMBINE(MODE, a, b); }
 
 #elif SOFT
 
 // The largest value, and the sum of the exponentials of the values less that.
 typedef JOIN(VALUE, 2) summary;
 
-// A work item's own values may all be masked with minus infinity, when the row's are not.
-INLINE VALUE share_of(VALUE value, VALUE largest)
-{
-    return exp(value - (largest == LOWEST ? 0 : largest));
-}
+// A member's own values may all be masked with minus infinity, when the row's are not.
+#define WEIGHT(value, largest) exp((value) - (largest == LOWEST ? 0 : largest))
 
 INLINE summary merge(summary a, summary b)
 {
-    const VALUE top = combine(MAXIMUM, a.s0, b.s0);
-    return (summary)(top, a.s1 * share_of(a.s0, top) + b.s1 * share_of(b.s0, top));
+    const VALUE top = COMBINE(MAXIMUM, a.s0, b.s0);
+    return (summary)(top, a.s1 * WEIGHT(a.s0, top) + b.s1 * WEIGHT(b.s0, top));
 }
 
 #else
@@ -47,66 +48,101 @@ INLINE summary merge(summary a, summary b)
 
 #endif
 
-// The work items beyond the last row repeat that one, as they have to keep the barriers.
-#define OPEN_ROW(at)                                                              \
-    local summary shared[GROUP];                                                  \
-    const uint item = get_global_id(0), lane = item / apart % sharers;            \
-    const uint row = get_global_id(0) / (apart * sharers) * apart + item % apart; \
-    const int8 at = position(LESSER(row, rows - 1), shape);                       \
-    const int first = OFFSET(x, 0, at)
-
-#define EACH_VALUE(i) _Pragma("unroll 4") for (int i = lane; i < n; i += sharers)
-#define SAMPLE(i) (VALUE)READ(x, first + (i) * x_strides.s0)
-
-INLINE summary merge_row(summary own, local summary *shared, int lane, int sharers, int apart)
+INLINE summary merge_team(summary own, local summary *shared, int member, int team, int apart)
 {
     const int id = get_local_id(0);
     shared[id] = own;
-    for (int gap = sharers / 2; gap; gap /= 2) {
+    for (int gap = team / 2; gap; gap /= 2) {
         barrier(CLK_LOCAL_MEM_FENCE);
-        if (lane < gap)
+        if (member < gap)
             shared[id] = merge(shared[id], shared[id + gap * apart]);
     }
     barrier(CLK_LOCAL_MEM_FENCE);
-    return shared[id - lane * apart];
+    return shared[id - member * apart];
 }
 
-#if REDUCE_ROWS
+// The work items beyond the last row or column repeat that one, as they have to keep the barriers.
+#define ROWS int n, int rows, int team, int8 shape, FUSED_PARAMETERS
+#define OPEN_ROW(at)                                                            \
+    local summary shared[GROUP];                                                \
+    const uint member = get_global_id(0) % team, row = get_global_id(0) / team; \
+    const int8 at = position(LESSER(row, rows - 1), shape);                     \
+    const int first = OFFSET(x, 0, at)
 
-kernel void reduce_rows(ROWS)
+#define EACH_VECTOR(i, count) \
+    for (int i = member * LANES, count; count = LESSER(n - i, LANES), i < n; i += team * LANES)
+#define SAMPLE(i, count) VECTOR_AT(x, first + (i) * LANE_STEP(x), count)
+
+// Declares `result`, as `term` combined over a member's values. It may use `sample`, `i`, `count`.
+#define REDUCE(result, mode, term)                                                     \
+    values result##_lanes = identity(mode);                                            \
+    _Pragma("unroll 2") EACH_VECTOR(i, count) {                                        \
+        const values sample = SAMPLE(i, count);                                        \
+        result##_lanes = combine(mode, result##_lanes, only(mode, term, count));       \
+    }                                                                                  \
+    const VALUE result = total(mode, result##_lanes)
+
+#if REDUCE_COLUMNS
+
+// The `n` values of an output lie `step` apart. There are `vectors` vectors of outputs.
+kernel void reduce_columns(TENSOR(x), TENSOR(factor), int n, int step, int factor_step, int vectors,
+                           int team, int8 shape, FUSED_PARAMETERS)
+{
+    local summary shared[GROUP];
+    const uint apart = GROUP / team, member = get_local_id(0) / apart;
+    const uint number = get_global_id(0) / GROUP * apart + get_local_id(0) % apart;
+    OPEN_VECTOR(LESSER(number, vectors - 1), i, at, count);
+    const int first = OFFSET(x, i, at), first_factor = OFFSET(factor, i, at);
+    values own = identity(MODE);
+#pragma unroll 2
+    for (int k = member; k < n; k += team) {
+        const values sample = VECTOR_AT(x, first + k * step, count);
+        own = combine(MODE, own, TERM(sample, first_factor + k * factor_step, count));
+    }
+    const values whole = merge_team(own, shared, member, team, apart);
+    if (member == 0 && number < vectors)
+        FINISH(whole, i, at, count);
+}
+
+#elif REDUCE_ROWS
+
+kernel void reduce_rows(TENSOR(x), TENSOR(factor), ROWS)
 {
     OPEN_ROW(at);
-    summary own = identity(MODE);
-    EACH_VALUE(i) own = merge(own, SAMPLE(i));
-    const summary whole = merge_row(own, shared, lane, sharers, apart);
-    if (lane == 0 && row < rows)
-        FINISH(whole, 0, at, 1);
+    const int first_factor = OFFSET(factor, 0, at);
+    REDUCE(own, MODE, TERM(sample, first_factor + i * LANE_STEP(factor), count));
+    const VALUE whole = merge_team(own, shared, member, team, 1);
+    if (member == 0 && row < rows)
+        FINISH((values)whole, 0, at, 1);
 }
 
 #else
 
-kernel void normalise(float epsilon, ROWS)
+kernel void normalise(TENSOR(x), float epsilon, ROWS)
 {
     OPEN_ROW(at);
 #if SOFT
-    summary own = (summary)(LOWEST, 0);
-    EACH_VALUE(i) own.s0 = combine(MAXIMUM, own.s0, SAMPLE(i));
-    EACH_VALUE(i) own.s1 += share_of(SAMPLE(i), own.s0);
-    const summary whole = merge_row(own, shared, lane, sharers, apart);
+    REDUCE(largest, MAXIMUM, sample);
+    REDUCE(sum, SUM, WEIGHT(sample, largest));
+    const summary whole = merge_team((summary)(largest, sum), shared, member, team, 1);
     const VALUE factor = MODE == SOFTMAX ? 1 / whole.s1 : log(whole.s1);
 #define NORMALISED(d) (MODE == SOFTMAX ? exp(d) * factor : (d) - factor)
 #else
-    summary own = (summary)(0, 0, (n - lane + sharers - 1) / sharers);
-    if (MODE == STANDARDISE)
-        EACH_VALUE(i) own.s0 += SAMPLE(i);
-    own.s0 /= own.s2;
-    EACH_VALUE(i) own.s1 += (SAMPLE(i) - own.s0) * (SAMPLE(i) - own.s0);
-    const summary whole = merge_row(own, shared, lane, sharers, apart);
+    int own = 0;
+    EACH_VECTOR(i, count) own += count;
+#if MODE == STANDARDISE
+    REDUCE(sum, SUM, sample);
+    const VALUE mean = sum / own;
+#else
+    const VALUE mean = 0;
+#endif
+    REDUCE(squares, SUM, (sample - mean) * (sample - mean));
+    const summary whole = merge_team((summary)(mean, squares, own), shared, member, team, 1);
     const VALUE factor = 1 / sqrt(whole.s1 / n + epsilon);
 #define NORMALISED(d) ((d) * factor)
 #endif
-    for (int i = lane; i < n && row < rows; i += sharers)
-        FINISH(NORMALISED(SAMPLE(i) - whole.s0), i, at, 1);
+    if (row < rows)
+        EACH_VECTOR(i, count) FINISH(NORMALISED(SAMPLE(i, count) - whole.s0), i, at, count);
 }
 
 #endif

@@ -5,6 +5,7 @@
 //
 // MODE   one of those below. INDEX gives the place of the maximum, by `index_strides`
 // DENSE  whether the channels lie side by side, and fill the lanes
+// LONG   whether a sum has so many terms that it must be made in parts, to round less
 
 #include "ops/outputs.cl"
 
@@ -13,6 +14,8 @@
 #define MEAN 2
 #define MAXIMUM 3
 #define INDEX 4
+
+#define PART 512  // The terms of a part, and the parts of a set.
 
 #define EACH_PIXEL(p) _Pragma("unroll") for (int p = 0; p < TILE; p++)
 
@@ -38,6 +41,10 @@ KERNEL void slide(TENSOR(x), TENSOR(w), int tap_stride, int4 size, int4 window, 
         EACH_PIXEL(p) result[p] = MODE == MAXIMUM ? LOWEST : MODE == INDEX ? -1 : 0;
 #if MODE == INDEX
         x_value best[TILE];
+#elif LONG
+        values parts[TILE], sets[TILE];
+        EACH_PIXEL(p) parts[p] = sets[p] = 0;
+        int terms = 0;
 #endif
 
         for (int kz = 0, z = corner.z; kz < window.z; kz++, z += dilation.z)
@@ -71,8 +78,17 @@ KERNEL void slide(TENSOR(x), TENSOR(w), int tap_stride, int4 size, int4 window, 
 #endif
                     }
                 }
+#if LONG
+                if (++terms % PART == 0)
+                    EACH_PIXEL(p) parts[p] += result[p], result[p] = 0;
+                if (terms % (PART * PART) == 0)
+                    EACH_PIXEL(p) sets[p] += parts[p], parts[p] = 0;
+#endif
             }
         }
+#if LONG
+        EACH_PIXEL(p) result[p] += parts[p] + sets[p];
+#endif
 
         EACH_PIXEL(p) stored[p] = result[p];
         for (int p = 0; p < TILE && at.s1 < width; p++, at.s1++) {

@@ -70,13 +70,13 @@ KERNEL void slide_rows(TENSOR(x), TENSOR(w), int tap_stride, int4 size, int4 win
                         weights + i + (kz * window.y + ky) * TAPS * tap_stride;
                     values weight[TAPS];
                     UNROLLED for (int kx = 0; kx < TAPS * WEIGHTED; kx++, taps += tap_stride)
-                        weight[kx] = JOIN(load_, w_type)(taps, 1, LANES);
+                        weight[kx] = LOAD_AT(w, taps, 1, LANES);
                     global const x_type *next =
                         input + (image + i + ky * row_step + kz * plane_step);
                     // The test also stops the compiler loading the whole row first, and spilling.
                     UNROLLED for (int j = 0; j < SPAN; j++, next += x_strides.s1)
                         if (present >> j & 1)
-                            spread(result, JOIN(load_, x_type)(next, 1, LANES), weight, j);
+                            spread(result, LOAD_AT(x, next, 1, LANES), weight, j);
                 }
                 EACH_PIXEL(p) stored[p] = result[p];
                 Place place = MOVED(start_of_row, column, 0);

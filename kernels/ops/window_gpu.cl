@@ -1,7 +1,8 @@
 // Depthwise convolution and the pools on a GPU, for a small window with one or two axes.
 //
 // The axes are as in window.cl. Neighbouring work items have neighbouring channels, LANES each, so
-// that their loads and stores coalesce. A work item has PIXELS outputs along x, and loads each
+// that their loads and stores coalesce. The input's vectors are WHOLE, or have one lane.
+// A work item has PIXELS outputs along x, and loads each
 // input that they share once. They lie a dilation apart, since only such outputs share inputs.
 //
 // MODE                one of those below
@@ -17,8 +18,6 @@
 
 #define SPAN ((PIXELS - 1) * STRIDE_X + WINDOW_X)  // The inputs of a work item in one line.
 #define NOTHING ((values)(MODE == MAXIMUM ? LOWEST : (VALUE)0))
-
-#define EACH(i, n) _Pragma("unroll") for (int i = 0; i < (n); i++)
 
 // How many taps of a window from `start` on are within low..high.
 INLINE int taps_within(int start, int taps, int dilation, int low, int high)
@@ -37,7 +36,7 @@ kernel void slide_tiles(TENSOR(x), TENSOR(w), int tap_stride, int4 size, int4 st
     const uint item = work_id(0);
     if (item >= items)
         return;
-    const int i = item % tiles.s0 * LANES;
+    const int i = item % tiles.s0 * LANES, count = LANES == 1 ? 1 : LESSER(shape.s0 - i, LANES);
     int8 at = position(item / tiles.s0, tiles);
     at.s1 += (uint)at.s1 / dilation.x * dilation.x * (PIXELS - 1);
     const int left = at.s1 * STRIDE_X - padding.x, top = at.s2 * stride.y - padding.y;
@@ -80,7 +79,7 @@ kernel void slide_tiles(TENSOR(x), TENSOR(w), int tap_stride, int4 size, int4 st
                          * taps_within(top, WINDOW_Y, dilation.y, low.y, high.y);
         result[0] /= (VALUE)GREATER(taps, 1);
 #endif
-        FINISH(result[0], i, at, LANES);
+        FINISH(result[0], i, at, count);
         EACH(p, PIXELS - 1) result[p] = result[p + 1];
     }
 }

@@ -3,19 +3,16 @@
 // A block of 4x4 outputs has 6x6 inputs. Those are transformed, each of the 36 results is
 // multiplied with its own matrix of weights, and the products are transformed back. A work item
 // does all this for `batch` blocks at a time, so that nothing in between goes to global memory. In
-// the product, a block takes the place of a pixel. The axes are as in convolve.cl, and winograd.py
+// the product, a block takes the place of a pixel. The axes are as in convolve.cl, and pack.cl
 // has the weights' transform.
 //
 // CAPACITY  at least `batch` times the channels
 
 #include "ops/convolve.cl"
 #include "ops/tile_cpu.cl"
+#include "ops/winograd.cl"
 
 #define MAX_BATCH 24
-
-// The polynomials are evaluated at 0, +-A, +-B and infinity. These round less than 1 and 2 would.
-#define A 0.625f
-#define B 1.5f
 
 #define EACH_OF(n, k) UNROLLED for (int k = 0; k < n; k++)
 
@@ -49,8 +46,7 @@ INLINE void prepare(global const x_type *first, int8 strides, int8 corner, int4 
     ROLLED for (int x = 0; x < 6; x++, first += strides.s1) {
         const uint height = (uint)(corner.s1 + x) < size.x ? size.y : 0;
         EACH_OF(6, y)
-            d[y] = corner.s2 + y < height ? JOIN(load_, x_type)(first + y * strides.s2, 1, LANES)
-                                          : 0;
+            d[y] = corner.s2 + y < height ? LOAD_AT(x, first + y * strides.s2, 1, LANES) : 0;
         transform_inputs(d, t);
         EACH_OF(6, y) columns[y][x] = t[y];
     }

@@ -26,6 +26,10 @@ def test_the_families_launch_every_kernel_and_agree(queue, kernels):
     with tracing.recording() as trace:
         for family in families.FAMILIES:
             assert "with the CPU provider" in families.check(queue, family, {"kernels": kernels})
+        if kernels == "gpu":
+            assert "2 layer(s) run on" in families.check(queue, "half", {"matrix_unit": "nvidia"})
+    # A GPU needs no weights for Winograd's method.
+    written -= {"transform"} if kernels == "gpu" else set()
     assert written <= {command.name for command in trace.commands}
 
 

@@ -7,6 +7,7 @@ import pytest
 import clbridge as cb
 from clbridge.cli import agreement
 from clbridge.compiler.ops import RULES
+from tests.support.graphs import Graph
 from tests.support.models import model
 
 CHAIN = """(float[N, 3, H, W] x) => (float[N, 3, H, W] y, float[N, 3, H, W] z) {
@@ -32,11 +33,13 @@ def wrong_sqrt(monkeypatch):
 
 @pytest.fixture
 def fed(monkeypatch):
-    """The inputs of the last run."""
-    seen = {}
+    """The inputs of the last session's first run."""
+    seen, sessions = {}, []
 
     def run(self, inputs, real=cb.Session.run):
-        seen.update({name: tensor.get() for name, tensor in inputs.items()})
+        if self not in sessions:
+            sessions.append(self)
+            seen.update({name: tensor.get() for name, tensor in inputs.items()})
         return real(self, inputs)
 
     monkeypatch.setattr(cb.Session, "run", run)
@@ -46,7 +49,7 @@ def fed(monkeypatch):
 def test_a_real_model_with_free_dimensions(command, data):
     status, out, err = command("doctor", data / "models" / "yunet_n_dynamic.onnx")
     assert status == 0, out + err
-    assert len(re.findall(r"^   ok ", out, re.M)) == 12
+    assert len(re.findall(r"^   ok +'", out, re.M)) == 12
     assert "Provider   opencl" in out and "Nodes left to the CPU: none" in out
 
 
@@ -70,6 +73,28 @@ def test_another_provider_and_the_tolerance_for_float16(doctor, wrong_sqrt):
     assert (status, "Provider   cpu" in out) == (0, True)
     status, out, _ = doctor(CHAIN, "--provider-option", "precision=float16")
     assert (status, "Tolerance  0.01 " in out) == (0, True)
+
+
+def test_other_magnitudes_reveal_an_overflow_and_a_fault(doctor, monkeypatch):
+    g = Graph()
+    y = g.node("MatMul", g.input(np.ones((9, 32), "f")), g.weight(np.full((32, 32), 30, "f")))
+    y = g.node("MatMul", g.node("Relu", y), g.weight(np.full((32, 8), 1e-3, "f")))
+    source = g.model({y: np.dtype("f")})
+    half = "--provider-option=precision=float16", "--provider-option=kernels=gpu"
+
+    def statuses(*flags):
+        status, out, _ = doctor(source, *flags)
+        assert status == 0
+        return re.findall(r"^   (\w+) +Inputs up to", out, re.M), " ".join(out.split())
+
+    assert statuses()[0] == ["ok"] * 3
+    found, text = statuses(*half)
+    assert found == ["ok", "WARNING", "WARNING"]
+    assert "up to 255: The MatMul node that makes 'v0_0'" in text and "--input NAME=FILE" in text
+    assert statuses(*half, "--input", "x0=1")[0] == []
+    monkeypatch.setitem(RULES, "Relu", lambda g, node, x: g.map("min", x, 1e6))
+    found, text = statuses()
+    assert found == ["ok", "ok", "WARNING"] and "65,000: 'v2_0' differs" in text
 
 
 def test_a_fault_that_goes_away_when_layers_are_outputs(doctor, monkeypatch):

@@ -2,18 +2,18 @@ import numpy as np
 import pyopencl as cl
 import pytest
 
-from clbridge.compiler.engine import OpenCLEngine
+from clbridge.compiler.runs import DeviceRun
 
 
 @pytest.fixture
 def poisoned_arena(monkeypatch):
-    """Every run finds its arena full of NaN, or of -1 for the integers."""
-    real = OpenCLEngine.buffer
+    """Every run finds its scratch memory full of NaN, or of -1 for the integers."""
+    real = DeviceRun._run_plan
 
-    def buffer(engine, use, nbytes):
-        found = real(engine, use, nbytes)
-        if use.startswith("arena"):
-            cl.enqueue_fill_buffer(engine.queue, found, np.uint8(255), 0, found.size)
-        return found
+    def run_plan(run, plan, *arguments):
+        for slot, nbytes in plan.bound.scratch_sizes:
+            found = plan.bound.scratch.reserve(run._info, slot, nbytes)
+            cl.enqueue_fill_buffer(run._queue, found, np.uint8(255), 0, found.size)
+        real(run, plan, *arguments)
 
-    monkeypatch.setattr(OpenCLEngine, "buffer", buffer)
+    monkeypatch.setattr(DeviceRun, "_run_plan", run_plan)

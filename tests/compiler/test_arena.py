@@ -5,11 +5,11 @@ import itertools
 import numpy as np
 import pytest
 
-from clbridge.compiler import arena
-from clbridge.compiler.arena import Lifetime
+from clbridge.compiler.passes import arena
+from clbridge.compiler.passes.arena import Lifetime
 from tests.compiler.test_models import MODELS, sound, tokens
 from tests.support import machine
-from tests.support.activations import arena_and_live_bytes
+from tests.support.planning import arena_and_live_bytes
 from tests.support.resnet import resnet50
 
 LIMIT = 1.3

@@ -1,6 +1,7 @@
 """Bad models, bad indices and failing drivers, on the opencl provider."""
 
 import contextlib
+import dataclasses
 import gc
 import itertools
 
@@ -13,6 +14,7 @@ from numpy.testing import assert_array_equal
 
 import clbridge as cb
 from clbridge.opencl import memory, programs, queues
+from clbridge.plans.profile import Profile
 from tests.support.memory import F, tensor_of
 from tests.support.models import model
 from tests.support.native import ADD4, CHAIN, GATHER, TOTAL, VALUES, lists, native
@@ -205,8 +207,8 @@ def oddly_named(graph):
 
 
 def test_names_do_not_reach_the_kernels(queue, monkeypatch):
-    built, real = [], programs._build
-    monkeypatch.setattr(programs, "_build", lambda *given: built.append(given) or real(*given))
+    built, real = [], programs.build
+    monkeypatch.setattr(programs, "build", lambda *given: built.append(given) or real(*given))
     inputs = {"x": VALUES, "at": np.int64([3, 0])}
     native(queue, GATHER).run(inputs)
     ordinary, built[:] = built.copy(), []
@@ -269,13 +271,14 @@ def test_an_index_out_of_range_writes_nothing(queue):
 
 
 def test_a_failed_build(queue, monkeypatch):
-    session, real = native(queue, CHAIN), programs._build
+    session, real = native(queue, CHAIN), programs.build
 
-    def broken(context, device, file, options, generated):
-        return real(context, device, file, options, f"{generated}\n#error broken")
+    def broken(context, device, program):
+        generated = f"{program.generated}\n#error broken"
+        return real(context, device, dataclasses.replace(program, generated=generated))
 
     with monkeypatch.context() as patch:
-        patch.setattr(programs, "_build", broken)
+        patch.setattr(programs, "build", broken)
         with pytest.raises(cb.BridgeError, match=r"did not build on .* Update the driver"):
             session.run(VALUES)
     assert lists(session.run(VALUES))["z"] == list(5 * VALUES)
@@ -312,7 +315,7 @@ def test_a_failure_at_each_call(either_queue, monkeypatch, way):
         sabotage(cl, name)
     for target in [
         (cl.Event, "wait"), (cl.Kernel, "_set_arg_multi"), (cl.CommandQueue, "flush"),
-        (queues, "enqueue_marker"), (memory, "allocate"), (memory, "check_size"),
+        (queues, "enqueue_marker"), (memory, "allocate"), (Profile, "check_allocation"),
     ]:  # fmt: skip
         sabotage(*target)
     inputs = {"x": tensor_of(queue, VALUES, F.WRITE_ONLY), "at": np.arange(4)}
@@ -342,11 +345,11 @@ def test_dropping_a_session_frees_its_buffers(queue, monkeypatch):
         s = Add(x, w)  picked = Gather(s, at)  hn = Add(picked, h0)  y = Add(s, s) }"""
     seen, real = {}, cl.Kernel._set_arg_multi
 
-    def set_arg(kernel, pair):
-        _, value = pair
-        if isinstance(value, cl.Buffer) and value.int_ptr not in seen:
-            seen[value.int_ptr] = cl.Buffer.from_int_ptr(value.int_ptr, retain=True)
-        real(kernel, pair)
+    def set_arg(kernel, pairs):
+        for value in pairs[1::2]:
+            if isinstance(value, cl.Buffer) and value.int_ptr not in seen:
+                seen[value.int_ptr] = cl.Buffer.from_int_ptr(value.int_ptr, retain=True)
+        real(kernel, pairs)
 
     monkeypatch.setattr(cl.Kernel, "_set_arg_multi", set_arg)
     gc.disable()  # A device's memory is too scarce to wait for the collector.

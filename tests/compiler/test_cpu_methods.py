@@ -7,29 +7,27 @@ import numpy as np
 import pytest
 
 import clbridge as cb
-from clbridge.compiler import planner
-from clbridge.compiler.heavy import cpu, cpu_methods
-from clbridge.compiler.heavy.cpu_methods import Direct, Rows
-from clbridge.compiler.heavy.winograd import Winograd
+from clbridge.compiler.methods import cpu, cpu_methods
+from clbridge.compiler.methods.cpu_methods import Direct, Rows
+from clbridge.compiler.methods.winograd import Winograd
 from clbridge.opencl import tracing
 from tests.compiler.test_gpu_methods import channels_last, convolution, normal
 from tests.support import machine
 from tests.support.graphs import Graph, assert_agree
+from tests.support.planning import profile_with
 
 pytestmark = [pytest.mark.cpu_shape, pytest.mark.sweep(sample=1)]
 
 
 @pytest.fixture(params=[8, 16], ids=["AVX2", "AVX-512"])
-def width(request, monkeypatch):
+def width(request, queue):
     """Either shape of vector runs on any CPU. With many cores, a layer has many work items."""
-    real = planner.Target
-    changes = {"width": request.param, "units": 3}
-    monkeypatch.setattr(planner, "Target", lambda *fields: real(*fields)._replace(**changes))
-    return request.param
+    with profile_with(queue, vector_width=request.param, compute_units=3):
+        yield request.param
 
 
 def using(method):
-    rule = "slide_methods" if isinstance(method, Rows) else "product_methods"
+    rule = "window_methods" if isinstance(method, Rows) else "product_methods"
     return mock.patch.object(cpu, rule, lambda target, layer: [method])
 
 

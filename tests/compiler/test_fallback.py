@@ -13,6 +13,7 @@ import clbridge as cb
 from clbridge.bridge.plan import TransferPlan
 from clbridge.compiler import planner
 from clbridge.opencl import drivers
+from clbridge.opencl.queues import info_of
 from tests.support import boxes as oracle
 from tests.support.memory import F, buffer_of, contents, late_fill, tensor_of
 from tests.support.models import model
@@ -223,7 +224,7 @@ def test_a_model_with_more_stages_than_plans_settles(queue, monkeypatch):
     monkeypatch.setattr(planner, "MAX_PLANS", 1)
     session = mixed(queue, CASES["one after another"][0])
     expected = lists(session.run(VALUES))
-    monkeypatch.setattr(planner, "Plan", None)
+    monkeypatch.setattr(planner.Planner, "_make", None)
     assert lists(session.run(VALUES)) == expected
 
 
@@ -253,8 +254,8 @@ def test_the_route_and_the_options_apply_to_the_pieces(queue, tmp_path):
     ids=["arithmetic", "copy", "concatenation", "cast"],
 )
 def test_float64_on_a_device_without_it_is_not_narrowed(queue, monkeypatch, graph, operators):
-    real, x = planner.Target, np.array([1 + 2**-40, 1 - 2**-45])
-    monkeypatch.setattr(planner, "Target", lambda *facts: real(*facts)._replace(doubles=False))
+    info, x = info_of(queue), np.array([1 + 2**-40, 1 - 2**-45])
+    monkeypatch.setattr(info, "profile", info.profile._replace(doubles=False))
     session = mixed(queue, graph)
     expected = ort.InferenceSession(model(graph).SerializeToString()).run(None, {"x": x})[0]
     assert_array_equal(session.run(tensor_of(queue, x))["y"].get(), expected, strict=True)

@@ -6,12 +6,14 @@ import numpy as np
 import pytest
 
 import clbridge as cb
-from clbridge.compiler.heavy import gpu
-from clbridge.compiler.heavy.gpu_methods import MatrixVector, SmallWindow, Tiled
+from clbridge.compiler.methods import gpu
+from clbridge.compiler.methods.gpu_methods import MatrixVector, SmallWindow, Tiled
+from clbridge.compiler.target import Target
 from clbridge.opencl import programs
 from tests.support import gpu_programs, machine
 from tests.support.gpu_programs import offered, using
 from tests.support.graphs import Graph, assert_agree
+from tests.support.planning import CARD
 
 pytestmark = [pytest.mark.kernels, pytest.mark.sweep(sample=1)]
 
@@ -46,15 +48,8 @@ def convolution(g, channels, filters, size=(9, 8), window=(3, 2), groups=1, **at
 @contextlib.contextmanager
 def work_groups_of(most):
     """As on a device whose kernels take no larger work group."""
-    real = programs.Program.__getitem__
-
-    def limited(program, name):
-        kernel = programs.Kernel(program, name)
-        kernel.group = min(real(program, name).group, most)
-        return kernel
-
     with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(programs.Program, "__getitem__", limited)
+        patch.setattr(programs.BuiltProgram, "group_limit", lambda *_: most)
         yield
 
 
@@ -177,9 +172,9 @@ def test_normalisation_far_from_zero(queue):
 
 
 def test_the_rules_give_small_layers_enough_work_items():
-    def default(pixels, columns, **target):
-        layer = gpu_programs.product(pixels, 1024, columns)
-        return gpu.product_methods(gpu_programs.TARGET._replace(**target), layer)[0]
+    def default(pixels, columns, units=40, fixed=True):
+        target = Target(CARD._replace(compute_units=units), fixed=fixed)
+        return gpu.product_methods(target, gpu_programs.product(pixels, 1024, columns))[0]
 
     assert default(10_000, 512).split == default(49, 512, units=2).split == 1
     assert default(49, 512, units=31).split == 2

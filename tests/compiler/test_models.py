@@ -187,13 +187,13 @@ def test_new_sizes_build_nothing_and_share_memory(queue, name):
     session.run(max(feeds, key=lambda feed: sum(x.size for x in feed.values())))
     largest, session = device_bytes(queue.context) - before, None
 
-    programs._build.cache_clear()
+    programs.build.cache_clear()
     before, session = device_bytes(queue.context), native(queue, path)
     for number, feed in enumerate(feeds):
         if number == 20:
-            built = programs._build.cache_info().misses
+            built = programs.build.cache_info().misses
         session.run(feed)
-    assert programs._build.cache_info().misses == built
+    assert programs.build.cache_info().misses == built
     assert 0 < device_bytes(queue.context) - before <= 1.1 * largest
     if name != "yunet_n_dynamic":  # It finds nothing in noise, and so its outputs are all tiny.
         assert_agree(session.run(feeds[0]), plain_run(path, feeds[0]), 1e-4)

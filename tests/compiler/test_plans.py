@@ -11,24 +11,26 @@ import pytest
 
 import clbridge as cb
 from clbridge.compiler.specialise import NEWEST_OPSET
-from clbridge.opencl import recorder
+from clbridge.plans import recorder
 from tests.compiler.test_models import device_bytes
 from tests.compiler.test_operators import OPERATORS, Case
 from tests.support import machine, operator_table
 from tests.support.graphs import Graph, assert_agree, chain
 from tests.support.memory import tensor_of
 from tests.support.models import model
+from tests.support.planning import compiled
 
 pytestmark = pytest.mark.sweep(sample=1)
 
 
 @pytest.fixture
 def grids(monkeypatch):
-    """The work groups of each launch."""
+    """The work groups of each launch, apart from those that pack the weights."""
     real, found = cl.enqueue_nd_range_kernel, []
 
     def launch(queue, kernel, grid, group, *arguments):
-        found.append(math.prod(grid) // math.prod(group))
+        if kernel.function_name not in ("pack", "transform"):
+            found.append(math.prod(grid) // math.prod(group))
         return real(queue, kernel, grid, group, *arguments)
 
     monkeypatch.setattr(cl, "enqueue_nd_range_kernel", launch)
@@ -58,18 +60,12 @@ def test_long_launches_are_split(queue, monkeypatch, grids, poisoned_arena, oper
     assert grids == [1] * sum(whole)
 
 
-def test_a_product_of_34_gflop_takes_several_launches(queue, monkeypatch):
-    launched = []
-    monkeypatch.setattr(
-        cl,
-        "enqueue_nd_range_kernel",
-        lambda queue, kernel, *_: launched.append(kernel) or cl.enqueue_marker(queue),
-    )
-    g, zeros = Graph(), np.zeros((2560, 2560), "f")
-    y = g.node("MatMul", g.input(zeros), g.weight(zeros))
-    provider = "opencl", {"kernels": "gpu"}
-    cb.Session(queue, g.model({y: zeros.dtype}), provider=provider).run(zeros)
-    assert 4 <= len(launched) <= 5
+def test_a_product_of_137_gflop_takes_several_launches_and_submissions():
+    g, a, b = Graph(), np.zeros((2**15, 1024), "f"), np.zeros((1024, 2048), "f")
+    y = g.node("MatMul", g.input(a), g.weight(b))
+    kinds = [type(c).__name__ for c in compiled(g.model({y: a.dtype}), [a]).plan.commands]
+    assert 14 <= kinds.count("Launch") <= 18
+    assert 2 <= kinds.count("Flush") <= 3
 
 
 @pytest.mark.sweep
@@ -145,4 +141,4 @@ def test_the_steps_of_a_folded_weight_are_not_kept(queue):
     held = tracemalloc.get_traced_memory()[0]
     tracemalloc.stop()
     assert_agree(session.run(g.feeds), g.expected([y]), 1e-4)
-    assert held < 11 * levels.size  # The levels, their floats, and those again in panels.
+    assert held < 7 * levels.size  # The levels and their floats.

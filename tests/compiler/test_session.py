@@ -8,9 +8,9 @@ import pytest
 from numpy.testing import assert_allclose, assert_array_equal
 
 import clbridge as cb
-from clbridge.compiler import launches, planner
-from clbridge.compiler.tuning import tuner
+from clbridge.compiler import planner
 from clbridge.opencl import drivers
+from tests.support.graphs import Graph
 from tests.support.memory import F, buffer_of, contents, nothing_is_made, tensor_of
 from tests.support.models import model
 from tests.support.native import (
@@ -219,14 +219,20 @@ def test_an_output_of_no_declared_type_and_a_sparse_weight(queue):
     assert lists(native(queue, source).run(VALUES)) == {"y": [4, 0, 3, 8]}
 
 
-def test_half_precision_is_used_only_on_request_and_keeps_the_types(queue):
-    x = A[0] + 3
-    exact = native(queue, CHAIN).run(x)["z"].get()
-    half = native(queue, CHAIN, provider=("opencl", {"precision": "float16"})).run(x)["z"].get()
-    assert_array_equal(exact, (x + x) + (x + x + x))
+def test_half_precision_is_used_only_on_request_and_keeps_the_types(queue, kernels):
+    g, noise = Graph(), np.random.default_rng(0)
+    x, w = noise.random((3, 20), "f"), noise.random((20, 20), "f")
+    source = g.model({g.node("MatMul", g.input(x), g.weight(w)): x.dtype})
+    exact, half = (
+        native(queue, source, provider=("opencl", {"kernels": kernels, **more}))
+        .run(x)["v0_0"]
+        .get()
+        for more in ({}, {"precision": "float16"})
+    )
+    assert_allclose(exact, x @ w, rtol=1e-6)
     assert half.dtype == np.float32
-    assert_allclose(half, exact, rtol=2e-3)
-    assert not np.array_equal(half, exact)
+    assert_allclose(half, x @ w.astype("f2").astype("f"), rtol=1e-6)
+    assert not np.allclose(half, exact, rtol=1e-5)
 
 
 def test_a_steady_run_makes_nothing_and_moves_nothing(either_queue, monkeypatch, guard):
@@ -281,26 +287,27 @@ def test_a_computed_value_that_decides_is_read_back_alone(queue):
 
 
 def test_a_size_in_steady_use_keeps_its_plan(queue, monkeypatch):
-    session, sizes, real = native(queue, CHAIN), [], tuner.Plan
-
-    def counting(compiler, stage, inputs, *others):
-        sizes.append(inputs["x"].shape[0])
-        return real(compiler, stage, inputs, *others)
-
     monkeypatch.setattr(planner, "MAX_PLANS", 3)
-    monkeypatch.setattr(tuner, "Plan", counting)
+    session, sizes, real = native(queue, CHAIN), [], planner.Planner._make
+
+    def counting(self, stage, inputs, *others):
+        sizes.append(inputs["x"].shape[0])
+        return real(self, stage, inputs, *others)
+
+    monkeypatch.setattr(planner.Planner, "_make", counting)
     for size in (4, 5, 4, 6, 4, 7, 4, 8, 4, 5):
         assert lists(session.run(np.ones(size, "f")))["z"] == [5] * size
     assert sizes == [4, 5, 6, 7, 8, 5]
 
 
 @pytest.mark.kernels
-def test_a_sliding_window_is_recorded_once(queue, kernels, monkeypatch):
+def test_a_sliding_window_is_planned_once_for_each_alignment(queue, kernels, monkeypatch):
     session = native(queue, CHAIN, provider=("opencl", {"kernels": kernels}), dims={"N": 4})
-    values = np.arange(80, dtype="f")  # More offsets than a plan keeps lists for.
+    values = np.arange(80, dtype="f")
     x, y, z = (tensor_of(queue, array) for array in (values, *np.zeros((2, 77, 4), "f")))
-    monkeypatch.setattr(launches, "record", None)
     for k in (*range(77), 3, 0):
+        if k == (3 if kernels == "gpu" else 0):
+            monkeypatch.setattr(planner.Planner, "_make", None)
         session.run(x[k : k + 4], out={"y": y[k], "z": z[76 - k]}, is_blocking=False)
     windows = np.lib.stride_tricks.sliding_window_view(values, 4)
     assert_array_equal(y.get(), 3 * windows)

@@ -14,7 +14,7 @@ import pyopencl as cl
 import pytest
 
 import clbridge as cb
-from clbridge.compiler import heavy
+from clbridge.compiler import methods as all_methods
 from clbridge.compiler.tuning import store, timing
 from clbridge.opencl import programs
 from tests.compiler.test_models import device_bytes
@@ -199,9 +199,9 @@ def test_other_sizes_reuse_the_winners_of_the_first_run(queue, watch, methods):
     assert methods(session, 64)[-4:] == [FAST] * 4
     assert watch.timed()
     memo = session._engine.planner.compiler.memo
-    packed, built = dict(memo), programs._build.cache_info().misses
+    packed, built = dict(memo), programs.build.cache_info().misses
     assert methods(session, 60) == methods(session, 70) == [FAST] * 4
-    assert (memo, programs._build.cache_info().misses) == (packed, built)
+    assert (memo, programs.build.cache_info().misses) == (packed, built)
     assert methods(session_for(queue, network("rows")), 50) == [FAST] * 4
     assert not watch.timed()
 
@@ -304,8 +304,8 @@ def test_from_the_command_line(command, watch, folder, tmp_path, text, files):
 def test_real_methods(queue, kernels, monkeypatch):
     """Each layer's last method is its only rival, and is declared the faster."""
     monkeypatch.setattr(timing, "within", lambda *_: True)
-    real = heavy.methods_for
-    monkeypatch.setattr(heavy, "methods_for", lambda *a: [real(*a)[0], *real(*a)[1:][-1:]])
+    real = all_methods.methods_for
+    monkeypatch.setattr(all_methods, "methods_for", lambda *a: [real(*a)[0], *real(*a)[1:][-1:]])
     g, noise = Graph(), np.random.default_rng(0)
     x = g.input(noise.standard_normal((1, 16, 9, 10), "f"))
     y = g.node("Conv", x, g.weight(noise.standard_normal((32, 16, 3, 3), "f")), pads=[1] * 4)
@@ -340,8 +340,8 @@ def test_winners_are_only_for_what_was_timed(queue, watch, file, monkeypatch):
 
 
 def test_the_key_covers_included_kernel_files(monkeypatch):
-    real, before = programs.source_of, store._source_digest()
-    monkeypatch.setattr(programs, "source_of", lambda f: real(f).replace("common/lanes", "edited"))
+    real, before = store.programs.source_of, store._source_digest()
+    monkeypatch.setattr(store.programs, "source_of", lambda f: real(f).replace("matrix/", "edited"))
     assert store._source_digest.__wrapped__() != before
 
 
@@ -436,7 +436,7 @@ def test_two_sessions_add_to_one_file(queue, watch, methods):
 WRITER = """
 import contextlib, json, sys
 from clbridge.compiler.tuning.store import LayerKey, Outcome, Store
-store = Store(None)
+store = Store(None, None)
 store.key = {"device": "shared"}
 print(flush=True), input()
 for size in range(60):

@@ -5,9 +5,9 @@ import re
 import pyopencl as cl
 import pytest
 
-from clbridge.opencl import programs
-from clbridge.opencl.queues import info_of
-from clbridge.opencl.recorder import Recorder
+from clbridge.plans import programs
+from clbridge.plans.profile import Profile
+from clbridge.plans.recorder import Recorder
 from tests.support import machine
 
 FRAME = {
@@ -60,7 +60,9 @@ def test_those_are_all_the_files_with_kernels():
     folder, covered = machine.ROOT / "kernels", "".join(programs.source_of(f) for f, _ in PROGRAMS)
     files = {path.relative_to(folder).as_posix() for path in folder.rglob("*.cl")}
     # The operators' kernels need generated code, so tests/compiler builds them.
-    assert set(re.findall(r'#line 1 "(.*)"', covered)) == {f for f in files if f[:4] != "ops/"}
+    assert set(re.findall(r'#line 1 "(.*)"', covered)) == {
+        f for f in files if not f.startswith(("ops/", "matrix/"))
+    }
 
 
 def test_an_error_in_an_included_file_has_its_own_name_and_line():
@@ -74,9 +76,9 @@ def test_an_error_in_an_included_file_has_its_own_name_and_line():
             number += 1
 
 
-def test_a_launch_takes_every_parameter_and_no_other(queue):
-    recorder = Recorder(info_of(queue), {})
-    kernel = programs.program(recorder.info, "postprocess/heads.cl", {"LANES": 1})["activate"]
+def test_a_launch_takes_every_parameter_and_no_other():
+    recorder = Recorder(Profile("a card"), {})
+    kernel = recorder.program("postprocess/heads.cl", {"LANES": 1})["activate"]
     x = recorder.scratch((1, 1, 1), "f")
     given = {"logits": x, "n": 1, "classes": 1, "out": x}
     with pytest.raises(TypeError, match="activate has no argument for softmax"):

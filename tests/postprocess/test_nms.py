@@ -7,7 +7,8 @@ from hypothesis import strategies as st
 from numpy.testing import assert_allclose, assert_array_equal
 
 import clbridge as cb
-from clbridge.opencl import recorder, tracing
+from clbridge.opencl import tracing
+from clbridge.plans import recorder
 from clbridge.postprocess import sorting, suppression
 from tests.support import boxes as oracle
 from tests.support import machine

@@ -8,7 +8,7 @@ from hypothesis import strategies as st
 from numpy.testing import assert_allclose, assert_array_equal
 
 import clbridge as cb
-from clbridge.opencl import recorder
+from clbridge.plans import recorder
 from clbridge.postprocess import sorting
 from tests.support.memory import buffer_of, late_fill, nothing_is_made, placements, tensor_of
 from tests.support.models import model, plain_run

@@ -6,7 +6,7 @@ from hypothesis import given, settings
 from numpy.testing import assert_allclose
 
 import clbridge as cb
-from clbridge.opencl import programs
+from clbridge.plans import programs
 from tests.support import cases, frames, reference
 from tests.support.memory import buffer_of, contents, tensor_of
 

@@ -195,11 +195,11 @@ def test_many_sizes_share_few_programs_and_the_caches_are_bounded(queue):
         cb.Preprocessor(queue, cb.PreprocessSpec(64, 64)),
         buffer_of(queue, np.zeros(3 * 900**2, "u1")),
     )
-    before = programs._build.cache_info().misses
+    before = programs.build.cache_info().misses
     for width, height in np.random.default_rng(0).integers(20, 900, (MAX_PLANS // 2 + 20, 2)):
         preprocess(source, cb.FrameFormat("rgb", width, height))
-    assert programs._build.cache_info().misses - before <= 8
-    assert programs._build.cache_info().maxsize == programs.MAX_PROGRAMS
+    assert programs.build.cache_info().misses - before <= 8
+    assert programs.build.cache_info().maxsize == programs.MAX_PROGRAMS
     assert len(info_of(queue).plans) == MAX_PLANS
 
 

@@ -12,22 +12,24 @@ import pyopencl as cl
 
 import clbridge as cb
 from clbridge.cli import resnet
-from clbridge.compiler.builder import Target
-from clbridge.compiler.heavy import gpu
-from clbridge.compiler.heavy.layers import Geometry, Product, Slide
+from clbridge.compiler.expressions import Instruction
+from clbridge.compiler.layers import Product, Stencil, Window
+from clbridge.compiler.methods import gpu
+from clbridge.compiler.methods.matrix_units import UnitTile
+from clbridge.compiler.methods.window import WindowMethod
+from clbridge.compiler.target import Target
 from clbridge.compiler.views import Buffer, dense
 from clbridge.frames.pixel_formats import PIXEL_FORMATS
-from clbridge.opencl import programs, queues
+from clbridge.opencl import binding, queues
+from clbridge.opencl.replay import BoundPlan
 from tests.compiler.test_models import MODELS, tokens
 from tests.support import machine
 from tests.support.cases import FILTERS
 from tests.support.graphs import Graph
 from tests.support.memory import buffer_of, tensor_of
 from tests.support.models import unary
+from tests.support.planning import AMPERE, CARD, TURING, compiled
 from tests.support.resnet import resnet50
-
-#: The card that the rules see.
-TARGET = Target("a card", False, True, 2**32, False, units=40, width=1, fixed=True)
 
 
 class Source(NamedTuple):
@@ -43,102 +45,98 @@ class Source(NamedTuple):
         return {name: int(value) for name, value in pairs}
 
 
-class _Unbuilt:
-    """Stands in for a ``cl.Kernel``. It takes any work group, and any arguments."""
-
-    def get_work_group_info(self, *_):
-        return 256
-
-    def _set_arg_multi(self, *_):
-        pass
-
-    _set_arg_buf_multi = _set_arg_multi
+def sources_in(plan):
+    return [Source(program.file, program.options, program.source) for program in plan.programs()]
 
 
-def card_queue(context, units=TARGET.units):
-    """A queue that the rules take for a card's."""
+def card_queue(context, units=CARD.compute_units):
+    """A queue that the rules take for a card's, as far as its device can build their programs."""
     queue = cl.CommandQueue(context)
-    facts = {"cpu": False, "compute_units": units, "group": 128}
-    vars(queues.info_of(queue)).update(facts, exact_division=False)
+    info = queues.info_of(queue)
+    exact = info.profile.exact_division
+    info.cpu, info.profile = False, CARD._replace(compute_units=units, exact_division=exact)
     return queue
 
 
 @contextlib.contextmanager
 def card(context):
-    """Gives such a queue, which builds and runs no kernel, and the sources that it meets."""
+    """Gives a card's queue, which builds and runs no kernel, and the sources that it meets."""
     queue, sources = card_queue(context), {}
+    queues.info_of(queue).profile = CARD
 
-    def build(context, device, file, options, generated):
-        text = programs.source_of(file).replace("\nGENERATED\n", f"\n{generated}\n")
-        source = Source(file, options, text)
-        return sources.setdefault(source, programs.Program(device, text, None))
+    def bind(binder, scratch):
+        sources.update(dict.fromkeys(sources_in(binder._plan)))
+        return BoundPlan(binder._plan, [], scratch, [])
 
-    with (
-        mock.patch.object(programs, "_build", build),
-        mock.patch.object(programs.Kernel, "instance", lambda kernel: _Unbuilt()),
-        mock.patch.object(cl, "enqueue_nd_range_kernel", lambda q, *_: cl.enqueue_marker(q)),
-    ):
+    with mock.patch.object(binding._Binder, "bind", bind):
         yield queue, sources
     queue.finish()
 
 
 def _view(*shape, dtype="f"):
-    return dense(Buffer(int(np.prod(shape)), np.dtype(dtype)), shape)._replace(steady=True)
+    dtype = np.dtype(dtype)
+    buffer = Buffer(int(np.prod(shape)), dtype, dtype, slack=True)
+    return dense(buffer, shape, range(len(shape))[::-1])._replace(steady=True)
 
 
 def product(pixels, rows, columns, dtype="f"):
     out, x = (_view(n, pixels, 1, 1, 1, dtype=dtype) for n in (columns, rows))
-    return Product(out, x, _view(rows, columns, dtype=dtype), 0)
+    matrix, expression = _view(rows, columns, dtype=dtype), (Instruction("value", out.dtype),)
+    return Product(out, x, matrix, 0, half=dtype == "f2", expression=expression)
+
+
+def _distinct(lists):
+    return list(dict.fromkeys(itertools.chain(*lists)))
 
 
 def offered(dtypes="fd"):
-    """Every method that the rules offer for products, and every one for windows."""
-    sizes = itertools.product((1, 5, 49, 5000), (32, 1024), (16, 32, 512), dtypes)
-    products = [gpu.product_methods(TARGET, product(*size)) for size in sizes]
-    slides = []
-    for side, taps, stride in itertools.product((8, 300), (2, 3, 15, 40), (1, 2)):
-        x, geometry = _view(64, side, side, 1, 1), Geometry((side, side, 1), (taps, taps, 1))
-        layer = Slide(x, x, x, "weighted", geometry._replace(stride=(stride, stride, 1)))
-        slides.append(gpu.slide_methods(TARGET, layer))
-    assert all(3 <= len(methods) <= 6 for methods in products + slides)
-    return [list(dict.fromkeys(itertools.chain(*lists))) for lists in (products, slides)]
+    """Every portable method that the rules offer for products, and every one for windows."""
+    sizes = itertools.product((1, 5, 49, 5000, 50_000), (32, 1024, 2048), (16, 32, 512), dtypes)
+    products = [gpu.product_methods(Target(CARD), product(*size)) for size in sizes]
+    windows = []
+    for side, taps, stride in itertools.product((8, 300), (2, 3, 15, 30), (1, 2)):
+        x, stencil = _view(64, side, side, 1, 1), Stencil((side, side, 1), (taps, taps, 1))
+        layer = Window(x, x, "weighted", stencil._replace(stride=(stride, stride, 1)))
+        windows.append(gpu.window_methods(Target(CARD), layer))
+    assert all(3 <= len(methods) <= 6 for methods in products + windows)
+    return _distinct(products), _distinct(windows)
+
+
+def unit_tiles(profile=AMPERE):
+    """Every tile that the rules offer for the profile's matrix unit."""
+    target = Target(profile, matrix_unit=profile.matrix_unit)
+    sizes = itertools.product((49, 2000, 50_000), (64,), (16, 32, 64, 512))
+    methods = _distinct(gpu.product_methods(target, product(*size, "f2")) for size in sizes)
+    return [method for method in methods if isinstance(method, UnitTile)]
 
 
 def using(method):
     """Makes ``method`` the default for every layer of its kind."""
-    rule = "product_methods" if method in offered()[0] else "slide_methods"
+    rule = "window_methods" if isinstance(method, WindowMethod) else "product_methods"
     return mock.patch.object(gpu, rule, lambda target, layer: [method])
 
 
-def run_model(queue, source, inputs):
-    session = cb.Session(queue, source, provider="opencl", cpu_fallback=False)
-    if not isinstance(inputs, dict):
-        inputs = dict(zip((info.name for info in session.inputs), inputs, strict=True))
-    session.run(inputs, is_blocking=False)
-
-
-def run_layer(queue, side, channels, window, groups=1):
-    """A convolution with a bias and a Relu, whose input has its channels last."""
+def layer_model(side, channels, window, groups=1, dtype="f"):
+    """A convolution with a bias and a Relu, whose input has its channels last, and that input."""
     g = Graph()
-    x = g.node("Transpose", g.input(np.ones((1, side, side, channels), "f")), perm=[0, 3, 1, 2])
-    w = g.weight(np.ones((channels, channels // groups, window, window), "f"))
-    bias = g.weight(np.ones(channels, "f"))
+    x = g.node("Transpose", g.input(np.ones((1, side, side, channels), dtype)), perm=[0, 3, 1, 2])
+    w = g.weight(np.ones((channels, channels // groups, window, window), dtype))
+    bias = g.weight(np.ones(channels, dtype))
     y = g.node("Conv", x, w, bias, pads=[window // 2] * 4, group=groups)
     y = g.node("Transpose", g.node("Relu", y), perm=[0, 2, 3, 1])
-    run_model(queue, g.model({y: np.dtype("f")}), g.feeds)
+    return g.model({y: np.dtype(dtype)}), g.feeds
 
 
-def _models():
-    """Each model's name, source and inputs."""
+@functools.cache
+def models():
+    """Each model's source and inputs, by its name."""
     data, picture = machine.data_folder(), [np.zeros((1, 3, 224, 224), "f")]
-    for name, inputs in MODELS.items():
-        yield name, data / "models" / f"{name}.onnx", inputs(data)
-    yield "resnet50", resnet50(), picture
+    found = {name: (data / "models" / f"{name}.onnx", feed(data)) for name, feed in MODELS.items()}
     try:
-        yield "resnet18", resnet.load()[0], picture
+        found["resnet18"] = resnet.load()[0], picture
     except cb.BridgeError as error:
         machine.need("network", False, str(error))
-    yield "minilm", machine.minilm(), tokens(1, 128)
+    return found | {"resnet50": (resnet50(), picture), "minilm": (machine.minilm(), tokens(1, 128))}
 
 
 def _frame(queue, name):
@@ -201,41 +199,66 @@ def _tiles(queue):
         tiler(*_frame(queue, "nv12"))
 
 
-def _alternatives(queue):
-    """Every method that tuning can pick. A tile runs with and without loading inputs in fours."""
+def _alternatives():
+    """The plans of every method that tuning can pick, with wide and narrow loads and in half."""
     for method in offered("f")[0]:
         with using(method):
-            run_layer(queue, 8, 128, 3)
-            run_layer(queue, 8, 3, 3)
+            yield compiled(*layer_model(8, 128, 3))
+            yield compiled(*layer_model(8, 3, 3))
+            yield compiled(*layer_model(8, 128, 3, dtype="f2"))
     for method in offered()[1]:
         with using(method):
-            run_layer(queue, 8, 128, 3, groups=128)
+            yield compiled(*layer_model(8, 128, 3, groups=128))
+            if method.pixels < 4:
+                yield compiled(*layer_model(8, 128, 3, groups=128, dtype="f2"))
     # Intel's GPUs have no doubles, so integers stand for the values of 8 bytes.
     for method in offered("d")[0]:
         g = Graph()
         y = g.node("MatMul", g.input(np.ones((9, 128), "i8")), g.weight(np.ones((128, 32), "i8")))
         with using(method):
-            run_model(queue, g.model({y: np.dtype("i8")}), g.feeds)
+            yield compiled(g.model({y: np.dtype("i8")}), g.feeds)
 
 
-#: What the programs are collected for.
-DEFAULTS = (*MODELS, "resnet50", "resnet18", "minilm", "preprocess", "postprocess", "tiles")
+def _models(**settings):
+    return (compiled(*model, **settings) for model in models().values())
+
+
+def _on_unit(profile):
+    """The plans of the models, and of every tile with each way of loading its inputs."""
+    settings = {"profile": profile, "matrix_unit": profile.matrix_unit}
+    yield from _models(half=True, **settings)
+    for tile in unit_tiles(profile):
+        with using(tile):
+            for channels in (128, 20):
+                yield compiled(*layer_model(8, channels, 3, dtype="f2"), **settings)
+
+
+_PLANS = {
+    "models": _models,
+    "models in half": functools.partial(_models, half=True),
+    "models with free sizes": lambda: itertools.chain(
+        _models(fixed=False), _models(fixed=False, half=True)
+    ),
+    "tuning": _alternatives,
+    "sm_75": functools.partial(_on_unit, TURING),
+    "sm_86": functools.partial(_on_unit, AMPERE),
+}
+_CALLS = {"preprocess": _preprocess, "postprocess": _postprocess, "tiles": _tiles}
+#: What the programs are collected for. Every card gets these, and a card of a unit's has more.
+MODEL_USES = ("models", "models in half", "models with free sizes")
+DEFAULTS = (*MODEL_USES, *_CALLS)
 USES = (*DEFAULTS, "tuning")
+UNIT_USES = ("sm_75", "sm_86")
 
 
 @functools.cache
-def collected():
-    """The sources for each of USES."""
+def collected(use):
+    if use in _PLANS:
+        return _distinct(sources_in(plan) for plan, _ in _PLANS[use]())
     machine.need("device", machine.DEVICES, "no OpenCL device")
-    context, found = cl.Context(machine.DEVICES[:1]), {}
-    work = {name: functools.partial(run_model, source=s, inputs=x) for name, s, x in _models()}
-    work |= {"preprocess": _preprocess, "postprocess": _postprocess, "tiles": _tiles}
-    work["tuning"] = _alternatives
-    for name, run in work.items():
-        with card(context) as (queue, sources):
-            run(queue)
-        found[name] = list(sources)
-    return found
+    with card(cl.Context(machine.DEVICES[:1])) as (queue, sources):
+        _CALLS[use](queue)
+    return list(sources)
 
 
 def is_narrow_first_layer(source):
@@ -246,5 +269,5 @@ def is_narrow_first_layer(source):
 
 def sources_of(file="", uses=USES):
     """The distinct programs of those uses, from the files whose paths start with ``file``."""
-    every = dict.fromkeys(source for use in uses for source in collected()[use])
+    every = dict.fromkeys(source for use in uses for source in collected(use))
     return [source for source in every if source.file.startswith(file)]

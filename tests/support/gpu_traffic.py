@@ -7,6 +7,7 @@ import sys
 
 import pyopencl as cl
 
+import clbridge as cb
 from tests.support import gpu_programs, machine
 
 #: The side of the picture, and that of the window. Each layer has 128 channels in and out.
@@ -56,5 +57,5 @@ def flop_per_byte(side, window, units):
 if __name__ == "__main__":
     side, window, units = map(int, sys.argv[1:])
     queue = gpu_programs.card_queue(cl.Context(machine.DEVICES[:1]), units)
-    gpu_programs.run_layer(queue, side, CHANNELS, window)
-    queue.finish()
+    source, feed = gpu_programs.layer_model(side, CHANNELS, window)
+    cb.Session(queue, source, provider="opencl").run(feed)

@@ -6,7 +6,7 @@ import textwrap
 
 import onnx
 
-from clbridge.compiler.graph import Node
+from clbridge.compiler.graph import OnnxNode
 from clbridge.compiler.ops import RULES
 from clbridge.compiler.specialise import NEWEST_OPSET, obstacle
 from tests.support import machine
@@ -41,7 +41,7 @@ def page():
             remarks[rule.__doc__].append(name)
     schemas = (schema for schema in onnx.defs.get_all_schemas() if not schema.domain)
     rest = sorted({s.name for s in schemas if not s.deprecated} - {*RULES, "Constant"})
-    defined = [name for name in rest if not obstacle(Node("", name, NEWEST_OPSET, (), ()))]
+    defined = [name for name in rest if not obstacle(OnnxNode("", name, NEWEST_OPSET, (), ()))]
 
     def table(heading, rows):
         return "\n".join(f"| {a} | {b} |" for a, b in [heading, ("---", "---"), *rows])

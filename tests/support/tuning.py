@@ -6,11 +6,13 @@ from typing import NamedTuple
 import numpy as np
 import pyopencl as cl
 
-from clbridge.compiler import heavy, launches
+from clbridge.compiler import methods as all_methods
+from clbridge.compiler.passes import launches
 from clbridge.compiler.tuning import timing
-from clbridge.opencl.commands import Launch
+from clbridge.opencl import replay
+from clbridge.plans.commands import LayerInfo
 
-_real_methods = heavy.methods_for
+_real_methods = all_methods.methods_for
 
 
 @dataclasses.dataclass(frozen=True)
@@ -23,18 +25,18 @@ class Staged:
     inside: int = 0
     fault: str = ""
 
-    def add(self, g, layer):
+    def expand(self, g, layer):
         if layer.matrix.steady:
             factor = {"wrong": 1.02, "rounding": 1 + 2e-5}.get(self.fault, 1)
-            layer = layer._replace(matrix=g.derive(_scaled, layer.matrix, factor, self))
-        first = len(g.steps)
-        _real_methods(g.target, layer)[0].add(g, layer)
-        for step in g.steps[first:]:
-            if self.fault == "build" or (self.fault == "build inside" and g.node):
-                step.macros = {**step.macros, "for": 1}
-        g.steps[-1].staged = Run(self, layer.out.shape[0], g.node is not None)
-        if self.fault == "idle":
-            del g.steps[first:]
+            layer = layer.replace(matrix=g.derive(_scaled, layer.matrix, factor, self))
+        _real_methods(g.target, layer)[0].expand(g, layer)
+        g.layers[-1] = g.layers[-1].replace(method=self)
+
+    def call(self, g, layer):
+        call = _real_methods(g.target, layer)[0].call(g, layer)
+        if self.fault == "build" or (self.fault == "build inside" and layer.node):
+            call.macros["for"] = 1
+        return call
 
 
 def _scaled(matrix, factor, method):
@@ -48,22 +50,34 @@ class Run(NamedTuple):
     in_model: bool
 
 
+class _Marked(LayerInfo):
+    """The layer of a launch whose method is staged."""
+
+    run: Run
+
+
 class Stopwatch:
     """Offers ``methods`` for every layer. Time passes only when one is built or launched."""
 
     def __init__(self, monkeypatch, methods):
         self.methods, self.now, self.build_seconds = methods, 0.0, 0
         self.runs, self.queues = [], set()
-        real_record, real_launch = launches.record, Launch.__call__
+        real_record, real_launch = launches._Launcher._record, replay.launch
 
-        def record(recorder, step, *arguments, **keywords):
-            real_record(recorder, step, *arguments, **keywords)
-            if run := getattr(step, "staged", None):
-                recorder.commands[-1].staged = run
-                self.now += self.build_seconds * (not run.in_model)
+        def record(launcher, number, layer, *arguments):
+            method, commands = getattr(layer, "method", None), launcher._recorder._commands
+            if not isinstance(method, Staged):
+                return real_record(launcher, number, layer, *arguments)
+            self.now += 0 if layer.node else self.build_seconds
+            if method.fault != "idle":
+                real_record(launcher, number, layer, *arguments)
+                marked = _Marked(*commands[-1].layer)
+                marked.run = Run(method, layer.columns, layer.node is not None)
+                commands[-1] = commands[-1]._replace(layer=marked)
+            return None
 
-        def launch(command, queue, *arguments):
-            if run := getattr(command, "staged", None):
+        def launch(queue, command, *arguments):
+            if run := getattr(command.launch.layer, "run", None):
                 method = run.method
                 if method.fault == "launch":
                     cl.Buffer(queue.context, cl.mem_flags.READ_WRITE, 0)  # The driver refuses.
@@ -72,11 +86,11 @@ class Stopwatch:
                 self.now += ((run.in_model and method.inside) or method.alone) / 1000
                 self.runs.append(run)
                 self.queues.add(queue.int_ptr)
-            return real_launch(command, queue, *arguments)
+            return real_launch(queue, command, *arguments)
 
-        monkeypatch.setattr(heavy, "methods_for", lambda target, layer: self.methods)
-        monkeypatch.setattr(launches, "record", record)
-        monkeypatch.setattr(Launch, "__call__", launch)
+        monkeypatch.setattr(all_methods, "methods_for", lambda target, layer: self.methods)
+        monkeypatch.setattr(launches._Launcher, "_record", record)
+        monkeypatch.setattr(replay, "launch", launch)
         monkeypatch.setattr(timing, "clock", lambda: self.now)
 
     def timed(self):

@@ -130,7 +130,7 @@ def _with_profiling(queue: cl.CommandQueue) -> cl.CommandQueue:
 def _time_relu(
     queue: cl.CommandQueue, options: argparse.Namespace, show: Callable[[str], None]
 ) -> _Findings:
-    sizes, largest = options.sizes or handoff.SIZES, info_of(queue).max_allocation
+    sizes, largest = options.sizes or handoff.SIZES, info_of(queue).profile.max_allocation
     if max(sizes) > largest:
         raise ValueError(
             f"A buffer on this device holds at most {report.size(largest)}. Pass smaller --sizes."

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import collections
-import itertools
 import re
 import statistics
 import time
@@ -77,6 +76,6 @@ def _times(trace: tracing.Trace) -> dict[tuple[str, str], float]:
 
 
 def _operations(commands: Sequence[tracing.TracedCommand]) -> int | None:
-    """Count each step once, however many launches it has. Only identity tells steps apart."""
-    steps = (next(launches) for _, launches in itertools.groupby(commands, lambda c: id(c.layer)))
-    return sum(s.layer.operations for s in steps if s.layer and s.name != _REARRANGING) or None
+    """Count each layer once, however many launches it has."""
+    layers = {c.layer for c in commands if c.layer and c.name != _REARRANGING}
+    return sum(layer.operations for layer in layers) or None

@@ -9,7 +9,7 @@ from typing import Any
 from clbridge.cli import report
 from clbridge.cli.bench import tables
 from clbridge.cli.bench.layers import Layer
-from clbridge.cli.bench.results import ALONE, INWARD, MODEL, OUTWARD, PREPARE, Case, Stage, Way
+from clbridge.cli.bench.results import ALONE, INWARD, MODEL, OUTWARD, PREPARE, Case, Segment, Way
 from clbridge.errors import require
 
 ENDINGS = (".png", ".svg", ".pdf")
@@ -72,7 +72,7 @@ def _model(figure: Any, case: Case, layers: Sequence[Layer]) -> None:
         _layers(panels[1].subplots(), slowest, len(layers))
 
 
-def _stack(axes: Any, row: int, stages: Sequence[Stage], scale: float) -> float:
+def _stack(axes: Any, row: int, stages: Sequence[Segment], scale: float) -> float:
     """Draw one bar, and return its length."""
     left = 0.0
     for stage in stages:

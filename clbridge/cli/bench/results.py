@@ -18,7 +18,7 @@ _MOSTLY = 0.9
 
 
 @dataclass(frozen=True)
-class Stage:
+class Segment:
     name: str
     seconds: float
     copied_bytes: int
@@ -43,7 +43,7 @@ class Way:
     #: Whether that provider's result agrees with the CPU provider's.
     agrees: bool = True
     #: The stages' times add up to ``seconds``.
-    stages: list[Stage] = field(default_factory=list)
+    stages: list[Segment] = field(default_factory=list)
 
     @classmethod
     def of(cls, name: str, turns: Sequence[Sequence[float]], copied: int) -> Way:
@@ -62,7 +62,7 @@ class Way:
         quarter = len(calls) // 4
         spent = np.sum(calls[quarter : len(calls) - quarter], axis=0)
         times = (way.seconds * spent / spent.sum()).tolist()
-        return replace(way, stages=list(map(Stage, copied, times, copied.values())))
+        return replace(way, stages=list(map(Segment, copied, times, copied.values())))
 
     def outside_the_model(self) -> float:
         return sum(stage.seconds for stage in self.stages if stage.name != MODEL)

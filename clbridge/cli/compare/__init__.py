@@ -5,7 +5,7 @@ from __future__ import annotations
 import argparse
 import collections
 import warnings
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from pathlib import Path
 
 import pyopencl as cl
@@ -13,7 +13,7 @@ import pyopencl as cl
 import clbridge as cb
 from clbridge.bridge import loading
 from clbridge.cli import agreement, device_flags, report
-from clbridge.cli.compare import inputs, layers
+from clbridge.cli.compare import inputs, layers, magnitudes
 from clbridge.cli.compare.inputs import Values
 from clbridge.cli.streams import quiet_options, quiet_runtime
 from clbridge.hardware import runtime
@@ -52,9 +52,13 @@ def main(options: argparse.Namespace, say: Callable[..., None]) -> int:
         found = agreement.compare(tensor.get(), expected[name], tolerance)
         say(f"   {'ok' if found.agrees else 'FAILED':<7} {name!r} {found.text}")
         differing += not found.agrees
+    if "matrix_unit" in settings:
+        say("", *report.lines(session.provider_reason))
     say("", *_left_to_cpu(session.cpu_nodes))
     if not differing:
         say("Every output agrees with the CPU provider.")
+        given = dict(options.input)
+        _say_verdicts(say, magnitudes.verdicts(queue, session, reference, values, given, tolerance))
         return 0
     say(f"Outputs that differ from the CPU provider's: {differing} of {len(expected)}.", "")
     del session, reference, expected
@@ -72,6 +76,21 @@ def main(options: argparse.Namespace, say: Callable[..., None]) -> int:
         )
         say(*report.lines(problem))
     return 1
+
+
+def _say_verdicts(say: Callable[..., None], verdicts: Iterable[tuple[str, str]]) -> None:
+    statuses = []
+    for status, text in verdicts:
+        if not statuses:
+            say("", "With inputs of other magnitudes:")
+        statuses.append(status)
+        say(*report.lines(f"   {status:<7} {text}", indent=11))
+    if "WARNING" in statuses:
+        advice = (
+            "A warning matters only if your real inputs have that magnitude. To check with them, "
+            "pass --input NAME=FILE.npy."
+        )
+        say(*report.lines(advice))
 
 
 def _baseline(

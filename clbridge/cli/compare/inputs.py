@@ -21,8 +21,8 @@ from clbridge.cli.compare import shapes
 from clbridge.hardware import runtime
 from clbridge.model.signature import Dims, TensorInfo, admits, fixed
 from clbridge.model.source import declared_symbols, path_or_bytes
-from clbridge.opencl.layout import Shape
 from clbridge.opencl.tensor import empty
+from clbridge.plans.layout import Shape
 
 Values: TypeAlias = dict[str, NDArray[Any]]
 

@@ -6,7 +6,7 @@ from collections.abc import Iterator, Mapping, Sequence
 from typing import TypeAlias
 
 from clbridge.model.signature import Dims, TensorInfo
-from clbridge.opencl.layout import Shape
+from clbridge.plans.layout import Shape
 
 #: A free axis: its name, or else its input's name and its position.
 _Axis: TypeAlias = str | tuple[str, int]

@@ -6,7 +6,7 @@ import dataclasses
 
 from clbridge.compiler.builder import Builder
 from clbridge.compiler.expressions import FLOAT32
-from clbridge.compiler.graph import Node
+from clbridge.compiler.graph import OnnxNode
 from clbridge.compiler.ops.quantisation import dequantize, matmul_integer, quantize
 from clbridge.compiler.ops.recurrent import recurrent
 from clbridge.compiler.rules import RULES, rule
@@ -19,28 +19,35 @@ rule("com.microsoft.QuantizeLinear")(quantize)
 rule("com.microsoft.DequantizeLinear")(dequantize)
 
 
-def _in_floats(g: Builder, node: Node, *inputs: View) -> View:
+def _in_floats(g: Builder, node: OnnxNode, *inputs: View) -> View:
     """Apply the standard ONNX operator that corresponds to a QLinear node."""
     # A softmax names the opset that it follows, but its default axis is the last in all of them.
     op_type = node.op_type.removeprefix(_QLINEAR)
     plain = dataclasses.replace(
-        node, op_type=op_type, opset=node.get("opset", 13),
+        node,
+        op_type=op_type,
+        opset=node.get("opset", 13),
         attributes={"axis": -1} | node.attributes,
-    )  # fmt: skip
+    )
     y = RULES[op_type](g, plain, *inputs)
     assert isinstance(y, View)
     return y
 
 
-def _like(g: Builder, node: Node, y: View, like: View, scale: View, zero: View | None) -> View:
+def _like(g: Builder, node: OnnxNode, y: View, like: View, scale: View, zero: View | None) -> View:
     return quantize(g, node, y, scale, zero or full((), 0, like.dtype))
 
 
 @rule(*(_QLINEAR + name for name in _UNARY))
 def unary(
-    g: Builder, node: Node, x: View, x_scale: View, x_zero: View | None, scale: View,
+    g: Builder,
+    node: OnnxNode,
+    x: View,
+    x_scale: View,
+    x_zero: View | None,
+    scale: View,
     zero: View | None = None,
-) -> View:  # fmt: skip
+) -> View:
     real, last = dequantize(g, node, x, x_scale, x_zero), node.get("channels_last")
     y = _in_floats(g, node, real.move(-1, 1) if last else real)
     return _like(g, node, y.move(1, -1) if last else y, x, scale, zero)
@@ -48,34 +55,51 @@ def unary(
 
 @rule(_QLINEAR + "Add", _QLINEAR + "Mul")
 def binary(
-    g: Builder, node: Node, a: View, a_scale: View, a_zero: View | None, b: View, b_scale: View,
-    b_zero: View | None, scale: View, zero: View | None = None,
-) -> View:  # fmt: skip
+    g: Builder,
+    node: OnnxNode,
+    a: View,
+    a_scale: View,
+    a_zero: View | None,
+    b: View,
+    b_scale: View,
+    b_zero: View | None,
+    scale: View,
+    zero: View | None = None,
+) -> View:
     pair = dequantize(g, node, a, a_scale, a_zero), dequantize(g, node, b, b_scale, b_zero)
     return _like(g, node, _in_floats(g, node, *pair), a, scale, zero)
 
 
-def _dequantised(g: Builder, node: Node, triples: tuple[View, ...]) -> list[View]:
+def _dequantised(g: Builder, node: OnnxNode, triples: tuple[View, ...]) -> list[View]:
     return [dequantize(g, node, *triples[n : n + 3]) for n in range(0, len(triples), 3)]
 
 
 @rule(_QLINEAR + "Concat")
-def concat(g: Builder, node: Node, scale: View, zero: View, *triples: View) -> View:
+def concat(g: Builder, node: OnnxNode, scale: View, zero: View, *triples: View) -> View:
     parts = [quantize(g, node, x, scale, zero) for x in _dequantised(g, node, triples)]
     return g.concat(parts, node.get("axis"))
 
 
 @rule(_QLINEAR + "Where")
-def where(g: Builder, node: Node, condition: View, *inputs: View) -> View:
+def where(g: Builder, node: OnnxNode, condition: View, *inputs: View) -> View:
     y = g.map("where", condition, *_dequantised(g, node, inputs[:6]))
     return quantize(g, node, y, *inputs[6:])
 
 
 @rule("com.microsoft.QGemm")
 def gemm(
-    g: Builder, node: Node, a: View, a_scale: View, a_zero: View, b: View, b_scale: View,
-    b_zero: View, bias: View | None = None, scale: View | None = None, zero: View | None = None,
-) -> View:  # fmt: skip
+    g: Builder,
+    node: OnnxNode,
+    a: View,
+    a_scale: View,
+    a_zero: View,
+    b: View,
+    b_scale: View,
+    b_zero: View,
+    bias: View | None = None,
+    scale: View | None = None,
+    zero: View | None = None,
+) -> View:
     a, b = (x.transpose(1, 0) if node.get(f"trans{n}") else x for n, x in (("A", a), ("B", b)))
     total = matmul_integer(g, node, a, b, a_zero, b_zero)
     total = g.map("add", total, bias) if bias else total
@@ -85,7 +109,7 @@ def gemm(
 
 
 @rule("com.microsoft.DynamicQuantizeLSTM")
-def lstm(g: Builder, node: Node, x: View, *inputs: View) -> list[View]:
+def lstm(g: Builder, node: OnnxNode, x: View, *inputs: View) -> list[View]:
     # ONNX Runtime also quantises the activations to 8 bits. This rule keeps them in float.
     def weights(levels: View, scale: View, zero: View) -> View:
         scale, zero = (t.repeat(1, *[1] * (3 - t.rank)) for t in (scale, g.cast(zero, FLOAT32)))

@@ -8,22 +8,29 @@ from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
+from numpy.typing import NDArray
 
-from clbridge.compiler import heavy
 from clbridge.compiler.builder import Builder, Declined
-from clbridge.compiler.expressions import INT64
-from clbridge.compiler.graph import Node
-from clbridge.compiler.heavy.layers import Geometry, Product, Slide
+from clbridge.compiler.expressions import FLOAT16, HALF_MAX, HALF_TINY, INT64
+from clbridge.compiler.graph import OnnxNode
+from clbridge.compiler.layers import (
+    Product,
+    Stencil,
+    Window,
+)
 from clbridge.compiler.ops.indexing import put_along
 from clbridge.compiler.ops.movement import interleave
 from clbridge.compiler.ops.products import multiply
-from clbridge.compiler.ops.reductions import normalisation_factors, per_channel, reduce
+from clbridge.compiler.ops.reductions import FEW_OUTPUTS, normalisation_factors, per_channel, reduce
 from clbridge.compiler.rules import rule
 from clbridge.compiler.views import NOWHERE, View, by_geometry, counter, full
-from clbridge.opencl.layout import DType, Shape, dense_strides
+from clbridge.integers import ceil_div
+from clbridge.plans.layout import DType, Shape, dense_strides
+
+_MANY_TAPS = 1024
 
 
-class Window(NamedTuple):
+class Sliding(NamedTuple):
     """Each field has one number for each spatial axis."""
 
     taps: Shape
@@ -33,17 +40,17 @@ class Window(NamedTuple):
     after: Shape
     outputs: Shape
 
-    def geometry(self, x: View) -> Geometry:
+    def stencil(self, x: View) -> Stencil:
         lengths = x.shape[2:], self.taps, self.strides, self.dilations
         size, window, stride, dilation = (_xyz(values, 1) for values in lengths)
-        return Geometry(size, window, stride, dilation, _xyz(self.before, 0))
+        return Stencil(size, window, stride, dilation, _xyz(self.before, 0))
 
 
 def _xyz(values: Sequence[int], absent: int) -> Shape:
     return (*values[::-1], absent, absent)[:3]
 
 
-def _geometry(node: Node, taps: Shape) -> tuple[Shape, Shape, list[int], list[int]]:
+def _spacing(node: OnnxNode, taps: Shape) -> tuple[Shape, Shape, list[int], list[int]]:
     """A node's strides, dilations and explicit padding, checked."""
     n = len(taps)
     if not 1 <= n <= 3:
@@ -59,13 +66,13 @@ def _geometry(node: Node, taps: Shape) -> tuple[Shape, Shape, list[int], list[in
     return strides, dilations, list(pads[:n]), list(pads[n:])
 
 
-def window_of(node: Node, size: Shape, taps: Shape, *, pool: bool = False) -> Window:
-    strides, dilations, before, after = _geometry(node, taps)
+def window_of(node: OnnxNode, size: Shape, taps: Shape, *, pool: bool = False) -> Sliding:
+    strides, dilations, before, after = _spacing(node, taps)
     same, outputs = node.get("auto_pad", "").startswith("SAME"), []
     for axis, (length, stride) in enumerate(zip(size, strides, strict=True)):
         reach = (taps[axis] - 1) * dilations[axis] + 1
         if same:
-            total = max((-(-length // stride) - 1) * stride + reach - length, 0)
+            total = max((ceil_div(length, stride) - 1) * stride + reach - length, 0)
             before[axis] = (total + (node.get("auto_pad") == "SAME_LOWER")) // 2
             after[axis] = total - before[axis]
         spare = length + before[axis] + after[axis] - reach
@@ -77,10 +84,10 @@ def window_of(node: Node, size: Shape, taps: Shape, *, pool: bool = False) -> Wi
         if steps < (-1 if pool else 0):
             raise ValueError(f"its kernel of {list(taps)} is larger than the padded input")
         outputs.append(steps + 1)
-    return Window(taps, strides, dilations, tuple(before), tuple(after), tuple(outputs))
+    return Sliding(taps, strides, dilations, tuple(before), tuple(after), tuple(outputs))
 
 
-def _channels_last(g: Builder, x: View, channels: int, window: Window, dtype: DType) -> View:
+def _channels_last(g: Builder, x: View, channels: int, window: Sliding, dtype: DType) -> View:
     return g.new((x.shape[0], channels, *window.outputs), dtype, (0, *range(2, x.rank), 1))
 
 
@@ -98,76 +105,113 @@ def _kernel_axes(shape: Shape, strides: Shape, groups: int, by_group: bool) -> t
 
 
 def _slide(
-    g: Builder, mode: str, x: View, window: Window, w: View | None = None, **arguments: Any
+    g: Builder, mode: str, x: View, window: Sliding, w: View | None = None, **bounds: Any
 ) -> View:
-    """Add a depthwise convolution or a pool. ``w`` is [taps, channels, outputs per channel]."""
-    channels, each = x.shape[1], w.shape[2] if w else 1
+    """Add a depthwise convolution or a pool. ``w`` is [channels, outputs per channel, 1, *taps]."""
+    channels, each = x.shape[1], w.shape[1] if w else 1
+    if mode != "index" and each == 1 and (windows := _few_large_windows(x, window)):
+        taps = range(x.rank, windows.rank)
+        factor = w and w.pick(1, 0).pick(1, 0).repeat(1, *window.outputs).broadcast(windows.shape)
+        op = {"weighted": "sum", "maximum": "max"}.get(mode, mode)
+        total = g.cast(reduce(g, op, windows, taps, factor), x.dtype)
+        return g.reshape(total, windows.shape[: x.rank])
     out = _channels_last(g, x, channels * each, window, INT64 if mode == "index" else x.dtype)
-    if not channels:
-        return out
-    source = _in_kernel_order(x, channels, by_group=True)
-    source = source.splice(5, 1, (each,), (0,))
-    weights = w.transpose(1, 2, 0).pick(2, 0).repeat(1, 1, 1, 1, 1) if w else source
-    target, tap_stride = _in_kernel_order(out, channels, by_group=True), w.strides[0] if w else 0
-    heavy.compute(
-        g, Slide(target, source, weights, mode, window.geometry(x), tap_stride, **arguments)
-    )
+    if channels:
+        source = _in_kernel_order(x, channels, by_group=True).splice(5, 1, (each,), (0,))
+        matrix = w and w.transpose(1, *range(3, w.rank), 2, 0)
+        target = _in_kernel_order(out, channels, by_group=True)
+        g.add(Window(target, source, mode, window.stencil(x), matrix, **bounds))
     return out
 
 
-def convolve(g: Builder, x: View, w: View, window: Window, groups: int) -> View:
+def _few_large_windows(x: View, window: Sliding) -> View | None:
+    """View ``x`` with more axes for the taps, if a reduction would share the work out better."""
+    if math.prod(window.taps) <= _MANY_TAPS or any(window.before):
+        return None
+    axes = list(zip(x.shape[2:], x.strides[2:], *window[:3], window.outputs, strict=True))
+    inside = all((n - 1) * step + (k - 1) * gap < length for length, _, k, step, gap, n in axes)
+    if not inside or not 0 < math.prod((*x.shape[:2], *window.outputs)) <= FEW_OUTPUTS:
+        return None
+    between = tuple(stride * step for _, stride, _, step, _, _ in axes)
+    within = tuple(stride * gap for _, stride, _, _, gap, _ in axes)
+    return x.splice(2, len(axes), window.outputs + window.taps, between + within)
+
+
+def convolve(g: Builder, x: View, w: View, window: Sliding, groups: int) -> View:
     filters, depth = w.shape[:2]
     if x.shape[1] != depth * groups or x.dtype != w.dtype:
         raise ValueError(f"its weights need an input with {depth * groups} channels of {w.dtype}")
     by_group, taps = w.split(0, groups, filters // groups), range(3, w.rank + 1)
     if depth == 1 and groups > 1:
-        table = by_group.transpose(*taps, 2, 1, 0)
-        table = g.derive(np.ascontiguousarray, table) if w.known else g.copy(table)
-        shape = math.prod(window.taps), filters // groups, groups
-        return _slide(g, "weighted", x, window, g.reshape(table, shape).transpose(0, 2, 1))
+        return _slide(g, "weighted", x, window, by_group)
     out = _channels_last(g, x, filters, window, x.dtype)
     pointwise = max(*window.taps, *window.strides) == 1 and not any(window.before + window.after)
-    matrix, geometry = by_group.transpose(0, *taps, 2, 1), None if pointwise else window.geometry(x)
+    matrix, stencil = by_group.transpose(0, *taps, 2, 1), None if pointwise else window.stencil(x)
     target, source = _in_kernel_order(out, groups), _in_kernel_order(x, groups)
-    multiply(g, Product(target, source, matrix, 1, geometry))
+    multiply(g, Product(target, source, matrix, 1, stencil))
     return out
 
 
+class _Affine(NamedTuple):
+    """What is applied to each channel after a convolution."""
+
+    scale: View | None
+    shift: View | None
+
+    def apply(self, g: Builder, y: View) -> View:
+        result = y
+        for op, values in (("mul", self.scale), ("add", self.shift)):
+            if values:
+                result = g.map(op, result, per_channel(values, y))
+        return result
+
+
 def _with_normalisation(
-    g: Builder, node: Node, w: View, axis: int, bias: View | None, statistics: Sequence[View]
-) -> tuple[View, View | None]:
-    """Fold a following batch normalisation, if there is one, into the weights and the bias."""
+    g: Builder, node: OnnxNode, w: View, axis: int, bias: View | None, statistics: Sequence[View]
+) -> tuple[View, _Affine]:
+    """Fold a following batch normalisation into the weights, unless half would spoil them.
+
+    The filters are along the first axis of ``w``, and along ``axis``.
+    """
     if not statistics:
-        return w, bias
+        return w, _Affine(None, bias)
     scale, shift = normalisation_factors(g, node, *statistics)
     if bias:
         shift = g.map("add", g.map("mul", g.cast(bias, scale.dtype), scale), shift)
+    unfolded = _Affine(g.cast(scale, w.dtype), g.cast(shift, w.dtype))
+    if w.dtype == FLOAT16:  # Its weights would be rounded a second time.
+        return w, unfolded
     factors = g.reshape(scale, [n if a in (0, axis) else 1 for a, n in enumerate(w.shape)])
-    return g.cast(g.map("mul", g.cast(w, scale.dtype), factors), w.dtype), g.cast(shift, w.dtype)
+    folded = g.cast(g.map("mul", g.cast(w, scale.dtype), factors), w.dtype)
+    if g.target.half and folded.known and not g.value(g.derive(_filters_fit, folded, axis)):
+        return w, unfolded
+    return folded, unfolded._replace(scale=None)
 
 
-def _biased(g: Builder, y: View, bias: View | None) -> View:
-    return g.map("add", y, per_channel(bias, y)) if bias else y
+def _filters_fit(w: NDArray[Any], axis: int) -> bool:
+    within = tuple(a for a in range(w.ndim) if a not in (0, axis))
+    peaks = np.abs(w).max(within, initial=0)
+    return bool(((peaks == 0) | ((peaks >= HALF_TINY) & (peaks <= HALF_MAX))).all())
 
 
 @rule("Conv", "Conv+BatchNormalization")
 def conv(
-    g: Builder, node: Node, x: View, w: View, bias: View | None = None, *statistics: View
+    g: Builder, node: OnnxNode, x: View, w: View, bias: View | None = None, *statistics: View
 ) -> View:
-    w, bias = _with_normalisation(g, node, w, 0, bias, statistics)
+    w, affine = _with_normalisation(g, node, w, 0, bias, statistics)
     window = window_of(node, x.shape[2:], w.shape[2:])
-    return _biased(g, convolve(g, x, w, window, node.get("group", 1)), bias)
+    return affine.apply(g, convolve(g, x, w, window, node.get("group", 1)))
 
 
 @rule("ConvTranspose", "ConvTranspose+BatchNormalization")
 def conv_transpose(
-    g: Builder, node: Node, x: View, w: View, bias: View | None = None, *statistics: View
+    g: Builder, node: OnnxNode, x: View, w: View, bias: View | None = None, *statistics: View
 ) -> View:
     # Outputs that are a stride apart use the same taps. So this is an ordinary convolution with a
     # set of filters for each such phase, whose results are then interleaved.
     groups, size, taps, n = node.get("group", 1), x.shape[2:], w.shape[2:], x.rank - 2
-    strides, dilations, before, after = _geometry(node, taps)
-    w, bias = _with_normalisation(
+    strides, dilations, before, after = _spacing(node, taps)
+    w, affine = _with_normalisation(
         g, node, w.split(0, groups, w.shape[0] // groups), 2, bias, statistics
     )
     _, depth, filters = w.shape[:3]
@@ -188,17 +232,17 @@ def conv_transpose(
             gaps = [dilation - 1 if a == place + 1 else 0 for a in range(w.rank + 1)]
             w = g.pad(w.repeat(place + 1, 1), [0] * len(gaps), gaps)
             w = g.reshape(w, w.splice(place, 2, (taps[axis] * dilation,), (0,)).shape)
-        count = -(-reach // stride)
+        count = ceil_div(reach, stride)
         ends = [count * stride - w.shape[place] if a == place else 0 for a in range(w.rank)]
         w = g.pad(w, [0] * w.rank, ends).split(place, count, stride).slice(place, None, None, -1)
         first, start = divmod(before[axis], stride)
-        axes.append((count, count - 1 - first, -(-(start + length) // stride), start, length))
+        axes.append((count, count - 1 - first, ceil_div(start + length, stride), start, length))
 
     counts, padding, lengths, starts, outputs = zip(*axes[::-1], strict=True)
     phases = w.transpose(0, *range(4, w.rank, 2), 2, 1, *range(3, w.rank, 2))
     phases = g.reshape(phases, (groups * math.prod(strides) * filters, depth, *counts))
     ones = (1,) * n
-    y = convolve(g, x, phases, Window(counts, ones, ones, padding, ones, lengths), groups)
+    y = convolve(g, x, phases, Sliding(counts, ones, ones, padding, ones, lengths), groups)
     y = y.split(1, groups, *strides, filters).move(2 + n, 2)
     pairs = (axis for a in range(n) for axis in (3 + n + a, 3 + a))
     y = y.transpose(0, *pairs, 1, 2)
@@ -206,15 +250,15 @@ def conv_transpose(
     y = g.reshape(y, (x.shape[0], *spatial, groups * filters)).move(-1, 1)
     for axis, (start, length) in enumerate(zip(starts, outputs, strict=True), 2):
         y = y.slice(axis, start, start + length)
-    return _biased(g, y, bias)
+    return affine.apply(g, y)
 
 
-def _pool_window(node: Node, x: View) -> Window:
+def _pool_window(node: OnnxNode, x: View) -> Sliding:
     return window_of(node, x.shape[2:], node.get("kernel_shape"), pool=True)
 
 
 @rule("MaxPool")
-def max_pool(g: Builder, node: Node, x: View) -> list[View]:
+def max_pool(g: Builder, node: OnnxNode, x: View) -> list[View]:
     window, size = _pool_window(node, x), x.shape[2:]
     outputs = [_slide(g, "maximum", x, window)]
     if len(node.outputs) > 1:
@@ -230,7 +274,7 @@ def max_pool(g: Builder, node: Node, x: View) -> list[View]:
 
 
 @rule("AveragePool")
-def average_pool(g: Builder, node: Node, x: View) -> View:
+def average_pool(g: Builder, node: OnnxNode, x: View) -> View:
     window, padded = _pool_window(node, x), node.get("count_include_pad", 0)
     low = [-n * padded for n in window.before]
     high = [length + n * padded for length, n in zip(x.shape[2:], window.after, strict=True)]
@@ -241,7 +285,7 @@ def average_pool(g: Builder, node: Node, x: View) -> View:
 
 
 @rule("LpPool", "GlobalLpPool")
-def lp_pool(g: Builder, node: Node, x: View) -> View:
+def lp_pool(g: Builder, node: OnnxNode, x: View) -> View:
     p = node.get("p", 2)
     powers = g.map("pow", g.map("abs", g.widen(x)), p)
     if node.op_type == "LpPool":
@@ -252,15 +296,15 @@ def lp_pool(g: Builder, node: Node, x: View) -> View:
 
 
 @rule("GlobalAveragePool", "GlobalMaxPool")
-def global_pool(g: Builder, node: Node, x: View) -> View:
+def global_pool(g: Builder, node: OnnxNode, x: View) -> View:
     op = "mean" if node.op_type == "GlobalAveragePool" else "max"
     return g.cast(reduce(g, op, x, range(2, x.rank)), x.dtype)
 
 
 @rule("MaxUnpool")
-def max_unpool(g: Builder, node: Node, x: View, index: View, shape: View | None = None) -> View:
+def max_unpool(g: Builder, node: OnnxNode, x: View, index: View, shape: View | None = None) -> View:
     taps = node.get("kernel_shape")
-    strides, _, before, after = _geometry(node, taps)
+    strides, _, before, after = _spacing(node, taps)
     axes = zip(x.shape[2:], strides, taps, before, after, strict=True)
     size = [(length - 1) * stride + k - low - high for length, stride, k, low, high in axes]
     whole = g.integers(shape) if shape else [*x.shape[:2], *size]
@@ -271,7 +315,7 @@ def max_unpool(g: Builder, node: Node, x: View, index: View, shape: View | None 
 
 
 @rule("Col2Im")
-def col2im(g: Builder, node: Node, x: View, image: View, block: View) -> View:
+def col2im(g: Builder, node: OnnxNode, x: View, image: View, block: View) -> View:
     size, taps = tuple(g.integers(image)), tuple(g.integers(block))
     window, channels = window_of(node, size, taps), x.shape[1] // math.prod(taps)
     columns = x.split(2, *window.outputs).split(1, channels, *taps)
@@ -295,10 +339,10 @@ def col2im(g: Builder, node: Node, x: View, image: View, block: View) -> View:
 
 
 @rule("LRN")
-def local_response_normalisation(g: Builder, node: Node, x: View) -> View:
+def local_response_normalisation(g: Builder, node: OnnxNode, x: View) -> View:
     size, wide = node.get("size"), g.widen(x)
     squares = g.reshape(g.map("mul", wide, wide), (*x.shape[:2], math.prod(x.shape[2:])))
-    window = Window((size,), (1,), (1,), ((size - 1) // 2,), (size // 2,), x.shape[1:2])
+    window = Sliding((size,), (1,), (1,), ((size - 1) // 2,), (size // 2,), x.shape[1:2])
     total = g.reshape(
         _slide(g, "sum", squares.transpose(0, 2, 1), window).transpose(0, 2, 1), x.shape
     )

@@ -10,48 +10,46 @@ import numpy as np
 
 from clbridge.compiler.builder import Builder, Declined
 from clbridge.compiler.expressions import BOOL, FLOAT32, FLOAT64, INT64, STORED
-from clbridge.compiler.graph import Node, dtype_of
+from clbridge.compiler.graph import OnnxNode, dtype_of
 from clbridge.compiler.rules import rule
 from clbridge.compiler.views import View, broadcast_shape, constant, full
 
-_DIRECT = {
-    name: name.lower()
-    for name in (
-        "Add", "Sub", "Mul", "Div", "Neg", "Abs", "Sign", "Exp", "Expm1", "Log", "Log1p", "Sqrt",
-        "Floor", "Ceil", "Erf", "Sin", "Cos", "Tan", "Asin", "Acos", "Atan", "Sinh", "Cosh", "Tanh",
-        "Asinh", "Acosh", "Atanh", "Relu", "Sigmoid", "Equal", "Less", "Not", "And", "Or", "Xor",
-        "Where",
-    )
-} | {
-    "Round": "rint", "LessOrEqual": "at_most", "BitwiseAnd": "and", "BitwiseOr": "or",
-    "BitwiseXor": "xor", "BitwiseNot": "invert",
-}  # fmt: skip
+_SAME_NAME = """Add Sub Mul Div Neg Abs Sign Exp Expm1 Log Log1p Sqrt Floor Ceil Erf Sin Cos Tan
+    Asin Acos Atan Sinh Cosh Tanh Asinh Acosh Atanh Relu Sigmoid Equal Less Not And Or Xor Where"""
+_DIRECT = {name: name.lower() for name in _SAME_NAME.split()} | {
+    "Round": "rint",
+    "LessOrEqual": "at_most",
+    "BitwiseAnd": "and",
+    "BitwiseOr": "or",
+    "BitwiseXor": "xor",
+    "BitwiseNot": "invert",
+}
 
 
 @rule(*_DIRECT)
-def direct(g: Builder, node: Node, *inputs: View) -> View:
+def direct(g: Builder, node: OnnxNode, *inputs: View) -> View:
     return g.map(_DIRECT[node.op_type], *inputs)
 
 
 @rule("Greater", "GreaterOrEqual")
-def greater(g: Builder, node: Node, a: View, b: View) -> View:
+def greater(g: Builder, node: OnnxNode, a: View, b: View) -> View:
     return g.map("less" if node.op_type == "Greater" else "at_most", b, a)
 
 
 @rule("Max", "Min", "Sum", "Mean")
-def variadic(g: Builder, node: Node, *inputs: View) -> View:
+def variadic(g: Builder, node: OnnxNode, *inputs: View) -> View:
     op = {"Max": "max", "Min": "min"}.get(node.op_type, "add")
     result = functools.reduce(functools.partial(g.map, op), inputs)
     return g.map("div", result, len(inputs)) if node.op_type == "Mean" else result
 
 
 @rule("Reciprocal")
-def reciprocal(g: Builder, node: Node, x: View) -> View:
+def reciprocal(g: Builder, node: OnnxNode, x: View) -> View:
     return g.map("div", 1, x)
 
 
 @rule("Pow")
-def power(g: Builder, node: Node, x: View, exponent: View) -> View:
+def power(g: Builder, node: OnnxNode, x: View, exponent: View) -> View:
     if exponent.steady and exponent.size == 1 and (n := g.value(exponent).item()) in (2, 3):
         x = x.broadcast(broadcast_shape(x.shape, exponent.shape))
         square = g.map("mul", x, x)
@@ -75,22 +73,22 @@ def modulo(g: Builder, a: View, b: View | int) -> View:
 
 
 @rule("Mod")
-def mod(g: Builder, node: Node, a: View, b: View) -> View:
+def mod(g: Builder, node: OnnxNode, a: View, b: View) -> View:
     return g.map("fmod", a, b) if node.get("fmod") else modulo(g, a, b)
 
 
 @rule("BitShift")
-def bit_shift(g: Builder, node: Node, x: View, count: View) -> View:
+def bit_shift(g: Builder, node: OnnxNode, x: View, count: View) -> View:
     return g.map({"LEFT": "shift_left", "RIGHT": "shift_right"}[node.get("direction")], x, count)
 
 
 @rule("IsNaN")
-def is_nan(g: Builder, node: Node, x: View) -> View:
+def is_nan(g: Builder, node: OnnxNode, x: View) -> View:
     return g.map("unequal", x, x)
 
 
 @rule("IsInf")
-def is_inf(g: Builder, node: Node, x: View) -> View:
+def is_inf(g: Builder, node: OnnxNode, x: View) -> View:
     # Nothing equals NaN, so comparing with it switches that side of the test off.
     high = math.inf if node.get("detect_positive", 1) else math.nan
     low = -math.inf if node.get("detect_negative", 1) else math.nan
@@ -98,13 +96,16 @@ def is_inf(g: Builder, node: Node, x: View) -> View:
 
 
 @rule("Cast", "CastLike", "BitCast")
-def cast(g: Builder, node: Node, x: View, like: View | None = None) -> View:
+def cast(g: Builder, node: OnnxNode, x: View, like: View | None = None) -> View:
     dtype = like.dtype if like else dtype_of(node.get("to"))
     if dtype not in STORED:
         raise Declined(f"no kernel casts to {dtype}")
     if node.op_type == "BitCast" and dtype.itemsize != x.dtype.itemsize:
         raise ValueError(f"{x.dtype} and {dtype} differ in size")
-    return g.cast(x, dtype, "bitcast" if node.op_type == "BitCast" else "exact_cast")
+    if node.op_type == "BitCast":
+        return g.cast(x, dtype, "bitcast")
+    # A cast inside ONNX's definition of another operator is not the model's own. It need not round.
+    return g.cast(x, dtype, "exact_cast" if node.originals else "cast")
 
 
 def clip(g: Builder, x: View, low: View | float | None, high: View | float | None) -> View:
@@ -113,7 +114,7 @@ def clip(g: Builder, x: View, low: View | float | None, high: View | float | Non
 
 
 @rule("Clip")
-def clip_node(g: Builder, node: Node, x: View, *bounds: View | None) -> View:
+def clip_node(g: Builder, node: OnnxNode, x: View, *bounds: View | None) -> View:
     low, high = (b and g.reshape(b, ()) for b in (*bounds, None, None)[:2])
     # A missing bound defaults to the type's largest finite value, so infinities are clipped too.
     limit = float(np.finfo(x.dtype).max) if x.dtype in (FLOAT32, FLOAT64) else None
@@ -149,41 +150,41 @@ ACTIVATIONS: dict[str, tuple[Callable[[Builder, View, float, float], View], floa
 
 
 @rule(*ACTIVATIONS)
-def activation(g: Builder, node: Node, x: View) -> View:
+def activation(g: Builder, node: OnnxNode, x: View) -> View:
     function, alpha, beta = ACTIVATIONS[node.op_type]
     return function(g, x, node.get("alpha", alpha), node.get("beta", beta))
 
 
 @rule("PRelu")
-def prelu(g: Builder, node: Node, x: View, slope: View) -> View:
+def prelu(g: Builder, node: OnnxNode, x: View, slope: View) -> View:
     return g.map("leaky", x, slope)
 
 
 @rule("Selu")
-def selu(g: Builder, node: Node, x: View) -> View:
+def selu(g: Builder, node: OnnxNode, x: View) -> View:
     elu = _elu(g, x, node.get("alpha", 1.6732632))
     return g.map("mul", elu, node.get("gamma", 1.050701))
 
 
 @rule("Celu")
-def celu(g: Builder, node: Node, x: View) -> View:
+def celu(g: Builder, node: OnnxNode, x: View) -> View:
     alpha = node.get("alpha", 1.0)
     curve = g.map("mul", g.map("expm1", g.map("div", x, alpha)), alpha)
     return g.map("add", g.map("relu", x), g.map("min", curve, 0))
 
 
 @rule("HardSwish")
-def hard_swish(g: Builder, node: Node, x: View) -> View:
+def hard_swish(g: Builder, node: OnnxNode, x: View) -> View:
     return g.map("mul", x, clip(g, _line(g, x, 1 / 6, 0.5), 0, 1))
 
 
 @rule("Mish")
-def mish(g: Builder, node: Node, x: View) -> View:
+def mish(g: Builder, node: OnnxNode, x: View) -> View:
     return g.map("mul", x, g.map("tanh", _softplus(g, x)))
 
 
 @rule("Gelu")
-def gelu(g: Builder, node: Node, x: View) -> View:
+def gelu(g: Builder, node: OnnxNode, x: View) -> View:
     if node.get("approximate") == "tanh":
         root = math.sqrt(2 / math.pi)
         step = g.map("tanh", g.map("mul", x, _line(g, g.map("mul", x, x), 0.044715 * root, root)))
@@ -193,7 +194,7 @@ def gelu(g: Builder, node: Node, x: View) -> View:
 
 
 @rule("Shrink")
-def shrink(g: Builder, node: Node, x: View) -> View:
+def shrink(g: Builder, node: OnnxNode, x: View) -> View:
     limit, bias = node.get("lambd", 0.5), node.get("bias", 0.0)
     real = x if x.dtype.kind == "f" else g.cast(x, FLOAT32 if x.dtype.itemsize < 4 else FLOAT64)
     high = g.map("where", g.map("less", limit, real), g.map("sub", real, bias), 0)
@@ -203,14 +204,14 @@ def shrink(g: Builder, node: Node, x: View) -> View:
 
 
 @rule("ImageScaler")
-def image_scaler(g: Builder, node: Node, x: View) -> View:
+def image_scaler(g: Builder, node: OnnxNode, x: View) -> View:
     bias = constant(node.get("bias", [0]), x.dtype).repeat(1, 1, 1)
     return g.map("add", g.map("mul", x, node.get("scale", 1.0)), bias)
 
 
 @rule("Dropout")
 def dropout(
-    g: Builder, node: Node, x: View, ratio: View | None = None, training: View | None = None
+    g: Builder, node: OnnxNode, x: View, ratio: View | None = None, training: View | None = None
 ) -> list[View]:
     """The node must drop nothing, which is the case outside training."""
     if training and g.value(training).item() and (ratio is None or g.value(ratio).item()):

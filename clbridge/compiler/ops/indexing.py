@@ -9,39 +9,34 @@ import numpy as np
 
 from clbridge.compiler.builder import MAX_AXES, Builder, Declined
 from clbridge.compiler.expressions import BOOL, INT64
-from clbridge.compiler.graph import Node
+from clbridge.compiler.graph import OnnxNode
+from clbridge.compiler.layers import (
+    Gather,
+    Indexing,
+    Scatter,
+)
 from clbridge.compiler.ops.elementwise import modulo
 from clbridge.compiler.rules import rule
 from clbridge.compiler.views import View, constant, counter
-from clbridge.opencl.layout import Shape
+from clbridge.plans.layout import Shape
 
-_REDUCTIONS = ("none", "add", "mul", "max", "min")  # As in indexing.cl.
 _SERIAL_UPDATES = 2**14  # The most updates that one work item applies in one launch.
 
 
-def _addressing(
-    g: Builder, index: View, lengths: Shape, steps: Shape, trusted: bool
-) -> dict[str, Any]:
-    """Return the arguments for the INDICES macro. ``index`` has coordinates on its last axis."""
+def _indexing(index: View, lengths: Shape, steps: Shape, trusted: bool) -> Indexing:
+    """``index`` has coordinates on its last axis."""
     if index.dtype.kind != "i" or len(lengths) > MAX_AXES:
         raise Declined(f"its indices are not signed integers, or address over {MAX_AXES} axes")
-    number = 0
     if index.known and not trusted:
         given = index.numpy()
         if ((given >= lengths) | (given < np.negative(lengths))).any():
             raise ValueError("an index is out of range")
-    elif not trusted:
-        assert g.node is not None
-        g.checked.append(g.node)
-        number = len(g.checked)
-    return {
-        "depth": len(lengths), "index_step": index.strides[-1], "lengths": lengths, "steps": steps,
-        "node": number,
-    }  # fmt: skip
+    checked = not (index.known or trusted)
+    return Indexing(len(lengths), index.strides[-1], lengths, steps, checked)
 
 
-def _gather(g: Builder, out: View, x: View, index: View, addressing: dict[str, Any]) -> View:
-    g.add("indexing", "gather", out, tensors={"x": x, "index": index}, arguments=addressing, work=4)
+def _gather(g: Builder, out: View, x: View, index: View, indexing: Indexing) -> View:
+    g.add(Gather(out, x, index, indexing))
     return out
 
 
@@ -49,130 +44,125 @@ def take(g: Builder, x: View, index: View, axis: int) -> View:
     """As ``numpy.take``."""
     axis, x, index = x.axis(axis), g.stored(x), g.stored(index)
     n, shape = x.shape[axis], x.splice(axis, 1, index.shape, ()).shape
-    addressing = _addressing(g, index.repeat(index.rank, 1), (n,), (x.strides[axis],), False)
+    indexing = _indexing(index.repeat(index.rank, 1), (n,), (x.strides[axis],), False)
     if index.known and index.size == 1:
         return x.pick(axis, g.integers(index)[0] % n).repeat(axis, *index.shape)
     if g.folds(shape, [x, index]):
-        return g.derive(np.take, x, index, axis)
+        return g.derive(np.take, x, index, axis, dtype=x.dtype)
     out = g.like(shape, x.dtype, x) if index.rank == 1 else g.new(shape, x.dtype)
     spread = index.repeat(index.rank, *shape[axis + index.rank :]).repeat(0, *shape[:axis])
-    return _gather(g, out, x.pick(axis, 0).repeat(axis, *index.shape), spread, addressing)
+    return _gather(g, out, x.pick(axis, 0).repeat(axis, *index.shape), spread, indexing)
 
 
 @rule("Gather")
-def gather(g: Builder, node: Node, x: View, index: View) -> View:
+def gather(g: Builder, node: OnnxNode, x: View, index: View) -> View:
     return take(g, x, index, node.get("axis", 0))
 
 
 @rule("Compress")
-def compress(g: Builder, node: Node, x: View, condition: View) -> View:
+def compress(g: Builder, node: OnnxNode, x: View, condition: View) -> View:
     """If the condition is a value on the device, the run waits to read it."""
     x = g.reshape(x, (x.size,)) if node.get("axis") is None else x
     return take(g, x, constant(np.flatnonzero(g.value(condition))), node.get("axis", 0))
 
 
-def _along(
-    g: Builder, x: View, index: View, axis: int, trusted: bool
-) -> tuple[View, dict[str, Any]]:
+def _along(x: View, index: View, axis: int, trusted: bool) -> tuple[View, Indexing]:
     """View ``x`` in the shape of ``index``, with stride 0 along ``axis``.
 
-    The second result has the arguments with which the kernel applies the indices to that axis.
+    The second result says how the indices apply to that axis.
     """
     others = zip(x.pick(axis, 0).shape, index.pick(axis, 0).shape, strict=True)
     if any(wanted > own for own, wanted in others):
         raise ValueError("the indices are longer than the data on an axis that is not indexed")
     parts = index.repeat(index.rank, 1), (x.shape[axis],), (x.strides[axis],)
     still = x.strided(index.shape, x.splice(axis, 1, (1,), (0,)).strides)
-    return still, _addressing(g, *parts, trusted)
+    return still, _indexing(*parts, trusted)
 
 
 def take_along(g: Builder, x: View, index: View, axis: int, *, trusted: bool = False) -> View:
     """As ``numpy.take_along_axis``. ``trusted`` indices are known to be in range."""
     index = g.stored(index)
-    source, addressing = _along(g, g.stored(x), index, x.axis(axis), trusted)
-    return _gather(g, g.like(index.shape, x.dtype, index), source, index, addressing)
+    source, indexing = _along(g.stored(x), index, x.axis(axis), trusted)
+    return _gather(g, g.like(index.shape, x.dtype, index), source, index, indexing)
 
 
 @rule("GatherElements")
-def gather_elements(g: Builder, node: Node, x: View, index: View) -> View:
+def gather_elements(g: Builder, node: OnnxNode, x: View, index: View) -> View:
     return take_along(g, x, index, node.get("axis", 0))
 
 
-def _slices(g: Builder, x: View, index: View, batch: int) -> tuple[View, View, dict[str, Any]]:
+def _slices(x: View, index: View, batch: int) -> tuple[View, View, Indexing]:
     """For the ND operators: ``x`` and ``index`` in the shape of the slices that are picked."""
     *outer, depth = index.shape
     if batch + depth > x.rank or x.shape[:batch] != index.shape[:batch]:
         raise ValueError("the shape of the indices does not match that of the data")
     picked = np.s_[batch : batch + depth]
-    addressing = _addressing(g, index, x.shape[picked], x.strides[picked], False)
+    indexing = _indexing(index, x.shape[picked], x.strides[picked], False)
     slices = x.splice(batch, depth, (), ()).repeat(batch, *outer[batch:])
-    return slices, index.pick(-1, 0).repeat(len(outer), *x.shape[batch + depth :]), addressing
+    return slices, index.pick(-1, 0).repeat(len(outer), *x.shape[batch + depth :]), indexing
 
 
 @rule("GatherND")
-def gather_nd(g: Builder, node: Node, x: View, index: View) -> View:
-    slices, spread, addressing = _slices(g, g.stored(x), g.stored(index), node.get("batch_dims", 0))
-    return _gather(g, g.new(slices.shape, x.dtype), slices, spread, addressing)
+def gather_nd(g: Builder, node: OnnxNode, x: View, index: View) -> View:
+    slices, spread, indexing = _slices(g.stored(x), g.stored(index), node.get("batch_dims", 0))
+    return _gather(g, g.new(slices.shape, x.dtype), slices, spread, indexing)
 
 
 def _scatter(
-    g: Builder, target: View, index: View, updates: View, addressing: dict[str, Any], axis: int,
-    reduction: str,
-) -> None:  # fmt: skip
+    g: Builder,
+    target: View,
+    index: View,
+    updates: View,
+    indexing: Indexing,
+    axis: int,
+    reduction: Any,
+) -> None:
     """Write ``updates`` into ``target``. Both have the same shape as ``index``.
 
     Two updates can hit the same element only if their positions differ along ``axis``.
     """
     if updates.shape != target.shape or updates.dtype != target.dtype:
         raise ValueError("the shape or type of the updates does not match the indices and the data")
-    mode = _REDUCTIONS.index(reduction)
+    if reduction not in ("none", "add", "mul", "max", "min"):
+        raise ValueError(f"it has no reduction called {reduction!r}")
     if target.dtype == BOOL and reduction == "add":
-        mode = _REDUCTIONS.index("max")
-    # Without a reduction, ONNX forbids duplicate indices, so all updates can run in parallel.
-    serial = _SERIAL_UPDATES if mode else 0
-    for start in range(0, target.shape[axis], serial) if serial else [0]:
-        parts = [
-            x.slice(axis, start, start + serial) if serial else x for x in (target, index, updates)
-        ]
-        n = parts[0].shape[axis] if serial else 1
-        out, places, values = (x.pick(axis, 0) if serial else x for x in parts)
-        arguments = addressing | {
-            "n": n,
-            "x_step": updates.strides[axis],
-            "next_index": index.strides[axis],
-        }
-        g.add(
-            "indexing", "scatter", out, tensors={"x": values, "index": places}, arguments=arguments,
-            macros={"REDUCTION": mode}, work=4 * n, vector=False, fusable=False,
-        )  # fmt: skip
+        reduction = "max"
+    if reduction == "none":  # ONNX then forbids duplicate indices, so no update has to wait.
+        g.add(Scatter(target, updates.repeat(0, 1), index.repeat(0, 1), indexing, reduction))
+        return
+    for start in range(0, target.shape[axis], _SERIAL_UPDATES):
+        values, places = (
+            x.slice(axis, start, start + _SERIAL_UPDATES).move(axis, 0) for x in (updates, index)
+        )
+        g.add(Scatter(target.pick(axis, 0), values, places, indexing, reduction))
 
 
 def put_along(g: Builder, x: View, index: View, updates: View, axis: int, reduction: str) -> View:
     """A copy of ``x`` with the ``updates`` in it."""
     out, axis, index = g.copy(x), x.axis(axis), g.stored(index)
-    target, addressing = _along(g, out, index, axis, False)
-    _scatter(g, target, index, g.stored(updates), addressing, axis, reduction)
+    target, indexing = _along(out, index, axis, False)
+    _scatter(g, target, index, g.stored(updates), indexing, axis, reduction)
     return out
 
 
 @rule("Scatter", "ScatterElements")
-def scatter_elements(g: Builder, node: Node, x: View, index: View, updates: View) -> View:
+def scatter_elements(g: Builder, node: OnnxNode, x: View, index: View, updates: View) -> View:
     return put_along(g, x, index, updates, node.get("axis", 0), node.get("reduction", "none"))
 
 
 @rule("ScatterND")
-def scatter_nd(g: Builder, node: Node, x: View, index: View, updates: View) -> View:
+def scatter_nd(g: Builder, node: OnnxNode, x: View, index: View, updates: View) -> View:
     out, count = g.copy(x), math.prod(index.shape[:-1])
     listed = g.stored(g.reshape(index, (count, index.shape[-1])))
-    target, spread, addressing = _slices(g, out, listed, 0)
+    target, spread, indexing = _slices(out, listed, 0)
     updates = g.stored(g.reshape(updates, target.shape))
-    _scatter(g, target, spread, updates, addressing, 0, node.get("reduction", "none"))
+    _scatter(g, target, spread, updates, indexing, 0, node.get("reduction", "none"))
     return out
 
 
 @rule("TensorScatter")
 def tensor_scatter(
-    g: Builder, node: Node, x: View, update: View, starts: View | None = None
+    g: Builder, node: OnnxNode, x: View, update: View, starts: View | None = None
 ) -> View:
     axis = x.axis(node.get("axis", -2))
     index = counter((update.shape[axis],), 0).repeat(1, *[1] * (x.rank - axis - 1))
@@ -184,7 +174,7 @@ def tensor_scatter(
 
 
 @rule("OneHot")
-def one_hot(g: Builder, node: Node, index: View, depth: View, values: View) -> View:
+def one_hot(g: Builder, node: OnnxNode, index: View, depth: View, values: View) -> View:
     (n,), axis = g.integers(depth), range(index.rank + 1)[node.get("axis", -1)]
     index = g.cast(index, INT64).repeat(axis, 1)
     # ONNX Runtime counts from the end even before opset 11.
@@ -194,7 +184,7 @@ def one_hot(g: Builder, node: Node, index: View, depth: View, values: View) -> V
 
 
 @rule("ReverseSequence")
-def reverse_sequence(g: Builder, node: Node, x: View, lengths: View) -> View:
+def reverse_sequence(g: Builder, node: OnnxNode, x: View, lengths: View) -> View:
     time, batch = node.get("time_axis", 0), node.get("batch_axis", 1)
     steps, ends = counter(x.shape[:2], time), lengths.repeat(1 - batch, 1)
     mirrored = g.map("sub", g.map("sub", ends, 1), steps)

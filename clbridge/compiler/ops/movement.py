@@ -8,60 +8,61 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from clbridge.compiler.builder import Builder
-from clbridge.compiler.expressions import BOOL, FLOAT16, FLOAT32, INT32, INT64
-from clbridge.compiler.graph import Node, dtype_of
+from clbridge.compiler.builder import Builder, computed
+from clbridge.compiler.expressions import BOOL, FLOAT32, INT32, INT64
+from clbridge.compiler.graph import OnnxNode, dtype_of
 from clbridge.compiler.ops.indexing import take
 from clbridge.compiler.rules import rule
 from clbridge.compiler.views import View, broadcast_shape, constant, counter, full
-from clbridge.opencl.layout import Shape
+from clbridge.integers import ceil_div
+from clbridge.plans.layout import Shape
 
 _NO_END = (2**31 - 1, 2**63 - 1)  # For ONNX Runtime, these also end a slice that runs backwards.
 
 
-def axes_of(g: Builder, node: Node, axes: View | None, name: str = "axes") -> list[int] | None:
+def axes_of(g: Builder, node: OnnxNode, axes: View | None, name: str = "axes") -> list[int] | None:
     """Read a list that is an attribute in older opsets, and an input in newer ones."""
     given = g.integers(axes) if axes else node.get(name)
     return None if given is None else list(given)
 
 
 @rule("Identity", "OptionalGetElement")
-def identity(g: Builder, node: Node, x: View | None) -> View:
+def identity(g: Builder, node: OnnxNode, x: View | None) -> View:
     if x is None:
         raise ValueError("its optional input was left out")
     return x
 
 
 @rule("OptionalHasElement")
-def has_element(g: Builder, node: Node, x: View | None = None) -> View:
+def has_element(g: Builder, node: OnnxNode, x: View | None = None) -> View:
     return constant(x is not None)
 
 
 @rule("If")
-def branch(g: Builder, node: Node, condition: View) -> list[View]:
+def branch(g: Builder, node: OnnxNode, condition: View) -> list[View]:
     """If the condition is a value on the device, the run waits to read it."""
     return g.call(node.get("then_branch" if g.value(condition).item() else "else_branch"), {})
 
 
 @rule("Shape")
-def shape_of(g: Builder, node: Node, x: View) -> View:
+def shape_of(g: Builder, node: OnnxNode, x: View) -> View:
     return constant(x.shape[node.get("start", 0) : node.get("end")], INT64)
 
 
 @rule("Size")
-def size_of(g: Builder, node: Node, x: View) -> View:
+def size_of(g: Builder, node: OnnxNode, x: View) -> View:
     return constant(x.size, INT64)
 
 
 @rule("ConstantOfShape")
-def constant_of_shape(g: Builder, node: Node, shape: View) -> View:
+def constant_of_shape(g: Builder, node: OnnxNode, shape: View) -> View:
     value, lengths = node.get("value", np.zeros(1, FLOAT32)), tuple(g.integers(shape))
     g.check_size(lengths, value.dtype)
     return full(lengths, value.reshape(()), value.dtype)
 
 
 @rule("Range")
-def arange(g: Builder, node: Node, *inputs: View) -> View:
+def arange(g: Builder, node: OnnxNode, *inputs: View) -> View:
     start, limit, delta = (g.value(x).item() for x in inputs)
     dtype = inputs[0].dtype
     n = max(
@@ -69,12 +70,12 @@ def arange(g: Builder, node: Node, *inputs: View) -> View:
     )
     g.check_size((n,), INT64)
     steps = constant(np.arange(n)) if g.folds((n,), inputs) else counter((n,), 0)
-    steps = g.cast(steps, FLOAT32 if dtype == FLOAT16 else dtype)
+    steps = g.cast(steps, computed(dtype))
     return g.cast(g.map("add", g.map("mul", steps, delta), start), dtype)
 
 
 @rule("EyeLike")
-def eye_like(g: Builder, node: Node, x: View) -> View:
+def eye_like(g: Builder, node: OnnxNode, x: View) -> View:
     ones = g.map("equal", _diagonals(g, x.shape), node.get("k", 0))
     return g.cast(ones, dtype_of(node.get("dtype")) if node.get("dtype") else x.dtype)
 
@@ -85,13 +86,13 @@ def _diagonals(g: Builder, shape: Shape) -> View:
 
 
 @rule("Trilu")
-def trilu(g: Builder, node: Node, x: View, k: View | None = None) -> View:
+def trilu(g: Builder, node: OnnxNode, x: View, k: View | None = None) -> View:
     pair = [g.reshape(k, ()) if k else 0, _diagonals(g, x.shape)]
     return g.map("where", g.map("at_most", *pair[:: 1 if node.get("upper", 1) else -1]), x, 0)
 
 
 @rule("Reshape")
-def reshape(g: Builder, node: Node, x: View, shape: View | None = None) -> View:
+def reshape(g: Builder, node: OnnxNode, x: View, shape: View | None = None) -> View:
     lengths = axes_of(g, node, shape, "shape") or []
     if not node.get("allowzero"):
         lengths = [length or x.shape[axis] for axis, length in enumerate(lengths)]
@@ -101,20 +102,20 @@ def reshape(g: Builder, node: Node, x: View, shape: View | None = None) -> View:
 
 
 @rule("Flatten")
-def flatten(g: Builder, node: Node, x: View) -> View:
+def flatten(g: Builder, node: OnnxNode, x: View) -> View:
     axis = node.get("axis", 1)
     return g.reshape(x, (math.prod(x.shape[:axis]), math.prod(x.shape[axis:])))
 
 
 @rule("Squeeze")
-def squeeze(g: Builder, node: Node, x: View, axes: View | None = None) -> View:
+def squeeze(g: Builder, node: OnnxNode, x: View, axes: View | None = None) -> View:
     given = axes_of(g, node, axes) or [axis for axis, length in enumerate(x.shape) if length == 1]
     dropped = {x.axis(axis) for axis in given}
     return g.reshape(x, [length for axis, length in enumerate(x.shape) if axis not in dropped])
 
 
 @rule("Unsqueeze")
-def unsqueeze(g: Builder, node: Node, x: View, axes: View | None = None) -> View:
+def unsqueeze(g: Builder, node: OnnxNode, x: View, axes: View | None = None) -> View:
     given = axes_of(g, node, axes) or []
     for axis in sorted(range(x.rank + len(given))[axis] for axis in given):
         x = x.repeat(axis, 1)
@@ -122,7 +123,7 @@ def unsqueeze(g: Builder, node: Node, x: View, axes: View | None = None) -> View
 
 
 @rule("Transpose")
-def transpose(g: Builder, node: Node, x: View) -> View:
+def transpose(g: Builder, node: OnnxNode, x: View) -> View:
     axes = node.get("perm", range(x.rank)[::-1])
     if sorted(axes) != list(range(x.rank)):
         raise ValueError(f"{list(axes)} is not a permutation of its axes")
@@ -130,7 +131,7 @@ def transpose(g: Builder, node: Node, x: View) -> View:
 
 
 @rule("Expand")
-def expand(g: Builder, node: Node, x: View, shape: View) -> View:
+def expand(g: Builder, node: OnnxNode, x: View, shape: View) -> View:
     lengths = tuple(g.integers(shape))
     result = broadcast_shape(x.shape, lengths)
     full(lengths, 0, BOOL).broadcast(result)  # It must broadcast too.
@@ -139,7 +140,7 @@ def expand(g: Builder, node: Node, x: View, shape: View) -> View:
 
 
 @rule("Tile")
-def tile(g: Builder, node: Node, x: View, repeats: View) -> View:
+def tile(g: Builder, node: OnnxNode, x: View, repeats: View) -> View:
     counts = g.integers(repeats)
     shape = [length * count for length, count in zip(x.shape, counts, strict=True)]
     for axis in reversed(range(x.rank)):
@@ -148,7 +149,7 @@ def tile(g: Builder, node: Node, x: View, repeats: View) -> View:
 
 
 @rule("Slice")
-def slice_node(g: Builder, node: Node, x: View, *inputs: View | None) -> View:
+def slice_node(g: Builder, node: OnnxNode, x: View, *inputs: View | None) -> View:
     given = zip((*inputs, *[None] * 4), ("starts", "ends", "axes", "steps"), strict=False)
     starts, ends, axes, steps = (axes_of(g, node, view, name) or [] for view, name in given)
     for place, (start, end) in enumerate(zip(starts, ends, strict=True)):
@@ -161,16 +162,16 @@ def slice_node(g: Builder, node: Node, x: View, *inputs: View | None) -> View:
 
 
 @rule("Crop")
-def crop(g: Builder, node: Node, x: View) -> View:
+def crop(g: Builder, node: OnnxNode, x: View) -> View:
     left, top, right, bottom = node.get("border")
     height, width = node.get("scale", (x.shape[2] - top - bottom, x.shape[3] - left - right))
     return x.slice(2, top, top + height).slice(3, left, left + width)
 
 
 @rule("Split")
-def split(g: Builder, node: Node, x: View, lengths: View | None = None) -> list[View]:
+def split(g: Builder, node: OnnxNode, x: View, lengths: View | None = None) -> list[View]:
     axis, count = x.axis(node.get("axis", 0)), len(node.outputs)
-    n, each = x.shape[axis], -(-x.shape[axis] // count)
+    n, each = x.shape[axis], ceil_div(x.shape[axis], count)
     parts = axes_of(g, node, lengths, "split") or [min(each, n - i * each) for i in range(count)]
     return _pieces(x, axis, parts)
 
@@ -182,7 +183,7 @@ def _pieces(x: View, axis: int, parts: list[int]) -> list[View]:
 
 
 @rule("SplitToSequence+SequenceAt")
-def picked_split(g: Builder, node: Node, x: View, lengths: View | None = None) -> list[View]:
+def picked_split(g: Builder, node: OnnxNode, x: View, lengths: View | None = None) -> list[View]:
     axis = x.axis(node.get("axis", 0))
     n, parts = x.shape[axis], g.integers(lengths) if lengths else [1]
     if lengths is None or not lengths.rank:  # One length serves for all the parts.
@@ -193,14 +194,14 @@ def picked_split(g: Builder, node: Node, x: View, lengths: View | None = None) -
 
 
 @rule("Concat")
-def concat(g: Builder, node: Node, *parts: View) -> View:
+def concat(g: Builder, node: OnnxNode, *parts: View) -> View:
     return g.concat(parts, node.get("axis", 1))
 
 
 @rule("Pad")
 def pad(
     g: Builder,
-    node: Node,
+    node: OnnxNode,
     x: View,
     pads: View | None = None,
     fill: View | None = None,
@@ -231,7 +232,7 @@ def interleave(g: Builder, x: View, shape: Sequence[int]) -> View:
 
 
 @rule("DepthToSpace")
-def depth_to_space(g: Builder, node: Node, x: View) -> View:
+def depth_to_space(g: Builder, node: OnnxNode, x: View) -> View:
     (batch, depth, height, width), side = x.shape, node.get("blocksize")
     channels = depth // side**2
     if node.get("mode", "DCR") == "DCR":
@@ -242,7 +243,7 @@ def depth_to_space(g: Builder, node: Node, x: View) -> View:
 
 
 @rule("SpaceToDepth")
-def space_to_depth(g: Builder, node: Node, x: View) -> View:
+def space_to_depth(g: Builder, node: OnnxNode, x: View) -> View:
     (batch, channels, height, width), side = x.shape, node.get("blocksize")
     blocks = x.split(3, width // side, side).split(2, height // side, side)
     depth = (3, 5, 1) if node.get("mode", "DCR") == "DCR" else (1, 3, 5)

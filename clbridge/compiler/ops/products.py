@@ -8,15 +8,19 @@ from typing import Any
 
 import numpy as np
 
-from clbridge.compiler import heavy
 from clbridge.compiler.builder import Builder, Declined
-from clbridge.compiler.graph import Node
-from clbridge.compiler.heavy.attention import attend
-from clbridge.compiler.heavy.layers import Product
+from clbridge.compiler.graph import OnnxNode
+from clbridge.compiler.layers import (
+    Product,
+)
 from clbridge.compiler.ops.reductions import reduce
 from clbridge.compiler.rules import rule
 from clbridge.compiler.views import View, broadcast_shape, constant, full
-from clbridge.opencl.layout import DType
+from clbridge.plans.layout import DType
+
+# A product of a few long rows would leave most of a tile empty, and its padding would take many
+# times the memory of its operands. It is a reduction instead.
+_FEW_ROWS, _LONG_ROW = 16, 4096
 
 
 def multiply(g: Builder, layer: Product) -> None:
@@ -25,7 +29,7 @@ def multiply(g: Builder, layer: Product) -> None:
     if 0 in layer.x.shape[1:4]:  # Only padding is left, and the kernel would read a first pixel.
         g.assign(layer.out, full((), 0, layer.out.dtype))
     else:
-        heavy.compute(g, layer)
+        g.add(layer)
 
 
 def matmul(g: Builder, a: View, b: View) -> View:
@@ -38,11 +42,12 @@ def matmul(g: Builder, a: View, b: View) -> View:
     if k != b.shape[-2]:
         raise ValueError(f"the first matrix has {k} columns, but the second has {b.shape[-2]} rows")
     batch = broadcast_shape(a.shape[:-2], b.shape[:-2])
-    if found := attend(g, a, b):
-        return found
+    if k > _LONG_ROW and max(m, n) <= _FEW_ROWS and a.dtype == b.dtype:
+        rows, columns = a.repeat(a.rank - 1, 1), b.move(-2, -1).repeat(b.rank - 2, 1)
+        rows, columns = (x.broadcast((*batch, m, n, k)) for x in (rows, columns))
+        return g.cast(reduce(g, "sum", rows, [-1], columns), a.dtype).pick(-1, 0)
     result = g.new((*batch, m, n), a.dtype)
     a, out = a.broadcast((*batch, m, k)), result
-    g.factors[result.buffer] = a, b.broadcast((*batch, k, n))
     shared = math.prod(b.shape[:-2]) == 1  # Then the whole batch is rows of one product.
     if len(batch) > 3:
         a, out = (g.reshape(x, (math.prod(batch), *x.shape[-2:])) for x in (a, out))
@@ -60,12 +65,12 @@ def matmul(g: Builder, a: View, b: View) -> View:
 
 
 @rule("MatMul")
-def matmul_node(g: Builder, node: Node, a: View, b: View) -> View:
+def matmul_node(g: Builder, node: OnnxNode, a: View, b: View) -> View:
     return matmul(g, a, b)
 
 
 @rule("Gemm")
-def gemm(g: Builder, node: Node, a: View, b: View, c: View | None = None) -> View:
+def gemm(g: Builder, node: OnnxNode, a: View, b: View, c: View | None = None) -> View:
     alpha, beta = node.get("alpha", 1), node.get("beta", 1)
     if a.dtype.kind != "f" and (alpha % 1 or beta % 1):
         raise Declined("it scales integers by a fraction")
@@ -78,7 +83,7 @@ def gemm(g: Builder, node: Node, a: View, b: View, c: View | None = None) -> Vie
 
 
 @rule("Einsum")
-def einsum(g: Builder, node: Node, *inputs: View) -> View:
+def einsum(g: Builder, node: OnnxNode, *inputs: View) -> View:
     left, arrow, right = node.get("equation").replace(" ", "").partition("->")
     given = list(zip(left.split(","), inputs, strict=True))
     # The axes that an ellipsis stands for get digits as their names.
@@ -145,17 +150,14 @@ def _fourier(g: Builder, x: View, n: int, onesided: bool, *, steady: bool = Fals
     if rows * bins > 2**24:
         raise Declined("its transform is too long for the kernel, which takes 4,096 samples")
     sizes = rows, n, parts, bins, x.dtype
-    if steady:
-        matrix = g.derive(_fourier_matrix, *sizes, exact=True)
-    else:
-        matrix = constant(_fourier_matrix(*sizes), exact=True)
+    matrix = g.derive(_fourier_matrix, *sizes) if steady else constant(_fourier_matrix(*sizes))
     return g.reshape(matmul(g, g.reshape(x, (*outer, rows * parts)), matrix), (*outer, bins, 2))
 
 
 @rule("STFT")
 def stft(
     g: Builder,
-    node: Node,
+    node: OnnxNode,
     x: View,
     step: View,
     window: View | None = None,
@@ -175,7 +177,7 @@ def stft(
 
 @rule("DFT")
 def dft(
-    g: Builder, node: Node, x: View, length: View | None = None, axis: View | None = None
+    g: Builder, node: OnnxNode, x: View, length: View | None = None, axis: View | None = None
 ) -> View:
     """Only the forward transform is supported, for up to 4,096 samples."""
     onesided = bool(node.get("onesided"))

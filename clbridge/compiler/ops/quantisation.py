@@ -6,19 +6,19 @@ import numpy as np
 
 from clbridge.compiler.builder import Builder, Declined
 from clbridge.compiler.expressions import FLOAT32, FLOAT64, INT32, STORED
-from clbridge.compiler.graph import Node, dtype_of
+from clbridge.compiler.graph import OnnxNode, dtype_of
 from clbridge.compiler.ops.convolution import convolve, window_of
 from clbridge.compiler.ops.elementwise import clip
 from clbridge.compiler.ops.products import matmul
 from clbridge.compiler.ops.reductions import per_channel, reduce
 from clbridge.compiler.rules import rule
 from clbridge.compiler.views import View
-from clbridge.opencl.layout import DType
+from clbridge.plans.layout import DType
 
 _BYTE = np.dtype(np.uint8)
 
 
-def _spread(g: Builder, node: Node, values: View, x: View) -> View:
+def _spread(g: Builder, node: OnnxNode, values: View, x: View) -> View:
     """Make a per-tensor, per-axis or per-block scale or zero point broadcast against ``x``."""
     if values.size == 1:
         return g.reshape(values, ())
@@ -38,7 +38,7 @@ def _rounded(g: Builder, levels: View, zero: View | None, dtype: DType) -> View:
 
 
 @rule("QuantizeLinear")
-def quantize(g: Builder, node: Node, x: View, scale: View, zero: View | None = None) -> View:
+def quantize(g: Builder, node: OnnxNode, x: View, scale: View, zero: View | None = None) -> View:
     """The output must be an 8-bit or 16-bit integer."""
     dtype = zero.dtype if zero else dtype_of(node.get("output_dtype") or 2)
     precision = dtype_of(node.get("precision")) if node.get("precision") else scale.dtype
@@ -48,7 +48,7 @@ def quantize(g: Builder, node: Node, x: View, scale: View, zero: View | None = N
 
 
 @rule("DequantizeLinear")
-def dequantize(g: Builder, node: Node, x: View, scale: View, zero: View | None = None) -> View:
+def dequantize(g: Builder, node: OnnxNode, x: View, scale: View, zero: View | None = None) -> View:
     """The input must be an 8-bit, 16-bit or 32-bit integer, unless it is a constant."""
     levels = g.cast(x, FLOAT32)
     levels = g.map("sub", levels, _spread(g, node, g.cast(zero, FLOAT32), x)) if zero else levels
@@ -59,7 +59,7 @@ def dequantize(g: Builder, node: Node, x: View, scale: View, zero: View | None =
 
 
 @rule("DynamicQuantizeLinear")
-def dynamic_quantize(g: Builder, node: Node, x: View) -> list[View]:
+def dynamic_quantize(g: Builder, node: OnnxNode, x: View) -> list[View]:
     low, high = (
         g.map(op, g.reshape(reduce(g, op, x, range(x.rank)), ()), 0) for op in ("min", "max")
     )
@@ -83,14 +83,24 @@ def _aligned(g: Builder, values: View, trailing: int) -> View:
 
 @rule("MatMulInteger")
 def matmul_integer(
-    g: Builder, node: Node, a: View, b: View, a_zero: View | None = None, b_zero: View | None = None
+    g: Builder,
+    node: OnnxNode,
+    a: View,
+    b: View,
+    a_zero: View | None = None,
+    b_zero: View | None = None,
 ) -> View:
     return matmul(g, _centred(g, a, a_zero, 1), _centred(g, b, b_zero))
 
 
 @rule("ConvInteger")
 def conv_integer(
-    g: Builder, node: Node, x: View, w: View, x_zero: View | None = None, w_zero: View | None = None
+    g: Builder,
+    node: OnnxNode,
+    x: View,
+    w: View,
+    x_zero: View | None = None,
+    w_zero: View | None = None,
 ) -> View:
     window = window_of(node, x.shape[2:], w.shape[2:])
     w = _centred(g, w, w_zero, w.rank - 1)
@@ -106,14 +116,14 @@ def _requantised(
 
 
 @rule("QLinearMatMul")
-def qlinear_matmul(g: Builder, node: Node, *inputs: View) -> View:
+def qlinear_matmul(g: Builder, node: OnnxNode, *inputs: View) -> View:
     a, a_scale, a_zero, b, b_scale, b_zero, scale, zero = inputs
     total = matmul_integer(g, node, a, b, a_zero, b_zero)
     return _requantised(g, total, _aligned(g, a_scale, 1), _aligned(g, b_scale, 0), scale, zero)
 
 
 @rule("QLinearConv")
-def qlinear_conv(g: Builder, node: Node, *inputs: View) -> View:
+def qlinear_conv(g: Builder, node: OnnxNode, *inputs: View) -> View:
     x, x_scale, x_zero, w, w_scale, w_zero, scale, zero = inputs[:8]
     bias = inputs[8] if len(inputs) > 8 else None
     total = conv_integer(g, node, x, w, x_zero, w_zero)

@@ -1,6 +1,6 @@
 """Recurrent layers.
 
-Each time step is a matrix product followed by a few element-wise steps.
+Each time step is a matrix product followed by a few element-wise layers.
 """
 
 from __future__ import annotations
@@ -9,7 +9,7 @@ import functools
 from collections.abc import Callable, Sequence
 
 from clbridge.compiler.builder import Builder
-from clbridge.compiler.graph import Node
+from clbridge.compiler.graph import OnnxNode
 from clbridge.compiler.ops.elementwise import ACTIVATIONS, clip
 from clbridge.compiler.ops.products import matmul
 from clbridge.compiler.rules import rule
@@ -21,7 +21,7 @@ _WITH_ALPHA = {"Affine", "LeakyRelu", "ThresholdedRelu", "ScaledTanh", "HardSigm
 _WITH_BETA = {"Affine", "ScaledTanh", "HardSigmoid"}
 
 
-def _activations(g: Builder, node: Node, directions: int) -> list[Callable[[View], View]]:
+def _activations(g: Builder, node: OnnxNode, directions: int) -> list[Callable[[View], View]]:
     """Each activation that has an alpha or a beta takes the next from the node's lists."""
     alphas, betas = (iter(node.get(f"activation_{name}", ())) for name in ("alpha", "beta"))
     known = {name.lower(): name for name in (*ACTIVATIONS, "Relu", "Sigmoid", "Tanh")}
@@ -41,9 +41,14 @@ class _Cell:
     """One direction of a layer. Its state is the hidden state, plus an LSTM's cell state."""
 
     def __init__(
-        self, g: Builder, node: Node, activations: Sequence[Callable[[View], View]], r: View,
-        peepholes: View | None, hidden_bias: View | None,
-    ) -> None:  # fmt: skip
+        self,
+        g: Builder,
+        node: OnnxNode,
+        activations: Sequence[Callable[[View], View]],
+        r: View,
+        peepholes: View | None,
+        hidden_bias: View | None,
+    ) -> None:
         self._g, self._node, self._activations = g, node, activations
         self._size, self._r = r.shape[1], r.transpose(1, 0)
         self._peepholes, self._hidden_bias = peepholes, hidden_bias
@@ -92,7 +97,7 @@ class _Cell:
 
 @rule(*_GATES)
 def recurrent(
-    g: Builder, node: Node, x: View, w: View, r: View, *inputs: View | None
+    g: Builder, node: OnnxNode, x: View, w: View, r: View, *inputs: View | None
 ) -> list[View]:
     bias, lengths, h, c, peepholes = (*inputs, *[None] * 5)[:5]
     batch_first, kind = node.get("layout", 0), node.op_type
@@ -104,10 +109,9 @@ def recurrent(
     if rows != size * _GATES[kind] or directions != len(backwards) or w.shape[:2] != r.shape[:2]:
         raise ValueError("its weights have the wrong shapes for its gates and directions")
     initial = [
-        (t.move(0, 1) if batch_first else t) if t
-        else full((directions, batch, size), 0, x.dtype)
+        (t.move(0, 1) if batch_first else t) if t else full((directions, batch, size), 0, x.dtype)
         for t in (h, c)[: 1 + (kind == "LSTM")]
-    ]  # fmt: skip
+    ]
     if any(t.shape != (directions, batch, size) for t in initial):
         raise ValueError(
             f"its initial state must be for a batch of {batch}, with {size} values each"

@@ -9,9 +9,13 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from clbridge.compiler.builder import Builder, Declined
+from clbridge.compiler.builder import Builder, Declined, computed
 from clbridge.compiler.expressions import FLOAT32, INT32
-from clbridge.compiler.graph import Node
+from clbridge.compiler.graph import OnnxNode
+from clbridge.compiler.layers import (
+    GridSample,
+    Resample,
+)
 from clbridge.compiler.ops.elementwise import clip
 from clbridge.compiler.ops.indexing import take
 from clbridge.compiler.rules import rule
@@ -28,7 +32,7 @@ _NEAREST: dict[str, Callable[[Any], Any]] = {
 
 
 @rule("Resize", "Upsample")
-def resize(g: Builder, node: Node, x: View, *inputs: View | None) -> View:
+def resize(g: Builder, node: OnnxNode, x: View, *inputs: View | None) -> View:
     old = node.op_type == "Upsample" or node.opset < 11
     roi, scales, sizes = (None, *inputs, None, None)[:3] if old else (*inputs, None, None)[:3]
     axes = [x.axis(axis) for axis in node.get("axes", range(x.rank))]
@@ -121,7 +125,7 @@ def _centres(mode: str, length: int, n: int, factor: Any, start: Any, end: Any) 
     return at if n == 1 and mode == "pytorch_half_pixel" else shift + (at + half) / factor - half
 
 
-def _filter(node: Node, centres: NDArray[Any], length: int, factor: float) -> tuple[Any, Any]:
+def _filter(node: OnnxNode, centres: NDArray[Any], length: int, factor: float) -> tuple[Any, Any]:
     """For each output, the places that it reads and their weights."""
     cubic = {"linear": False, "bilinear": False, "cubic": True}[node.get("mode")]
     narrowing = min(factor, 1) if node.get("antialias") else 1
@@ -144,19 +148,15 @@ def _resample(g: Builder, x: View, axis: int, places: NDArray[Any], weights: NDA
     x, (n, count) = g.stored(x), places.shape
     source = x.pick(axis, 0).repeat(axis, n)
     out = g.like(source.shape, dtype, x)
-    tables = {
-        "places": constant(places, INT32),
-        "weights": constant(weights, np.result_type(dtype, FLOAT32), exact=True),
-    }
-    strides = [count * (a == axis) for a in range(x.rank)]
-    tensors = {"x": source} | {name: t.strided(out.shape, strides) for name, t in tables.items()}
-    arguments = {"taps": count, "step": x.strides[axis]}
-    g.add("resample", "resample", out, tensors=tensors, arguments=arguments, work=3 * count)
+    strides = [count if a == axis else 0 for a in range(x.rank)]
+    tables = constant(places, INT32), constant(weights, computed(dtype))
+    columns, factors = (table.strided(out.shape, strides) for table in tables)
+    g.add(Resample(out, source, columns, factors, count, x.strides[axis]))
     return out
 
 
 @rule("GridSample")
-def grid_sample(g: Builder, node: Node, x: View, grid: View) -> View:
+def grid_sample(g: Builder, node: OnnxNode, x: View, grid: View) -> View:
     """The input must be floating-point, with one to three spatial axes."""
     dimensions, size = x.rank - 2, grid.shape[1:-1]
     if dimensions > 3 or x.dtype.kind != "f":
@@ -169,17 +169,21 @@ def grid_sample(g: Builder, node: Node, x: View, grid: View) -> View:
         raise ValueError("the input is empty, or the grid does not match its batch size and rank")
     count = {"nearest": 1, "linear": 2, "cubic": 4}[node.get("mode", "linear").removeprefix("bi")]
     out = g.like((*x.shape[:2], *size), x.dtype, x)
-    arguments = {
-        "size": x.shape[:1:-1], "steps": x.strides[:1:-1], "grid_step": grid.strides[-1],
-        "padding": ("zeros", "border", "reflection").index(node.get("padding_mode", "zeros")),
-        "align_corners": node.get("align_corners", 0),
-    }  # fmt: skip
-    tensors = {
-        "x": x.splice(2, dimensions, (), ()).repeat(2, *size),
-        "grid": grid.pick(-1, 0).repeat(1, x.shape[1]),
-    }
+    padding = node.get("padding_mode", "zeros")
+    if padding not in ("zeros", "border", "reflection"):
+        raise ValueError(f"it has no padding mode called {padding!r}")
+    x, grid = g.stored(x), g.stored(grid)
     g.add(
-        "grid_sample", "grid_sample", out, tensors=tensors, arguments=arguments, vector=False,
-        macros={"TAPS": count, "DIMENSIONS": dimensions}, work=20 + 4 * count**dimensions,
-    )  # fmt: skip
+        GridSample(
+            out,
+            x.splice(2, dimensions, (), ()).repeat(2, *size),
+            grid.pick(-1, 0).repeat(1, x.shape[1]),
+            taps=count,
+            size=x.shape[:1:-1],
+            steps=x.strides[:1:-1],
+            grid_step=grid.strides[-1],
+            padding=padding,
+            align_corners=bool(node.get("align_corners")),
+        )
+    )
     return out

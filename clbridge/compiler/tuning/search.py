@@ -9,18 +9,18 @@ from collections.abc import Callable, Iterator, Mapping
 import pyopencl as cl
 
 from clbridge.compiler.builder import Declined
-from clbridge.compiler.heavy.layers import Method
+from clbridge.compiler.methods.calls import Method
 from clbridge.compiler.tuning import timing
-from clbridge.compiler.tuning.choices import Chooser, Site, Tunable, name_of
+from clbridge.compiler.tuning.choices import Choices, Tunable, name_of
 from clbridge.compiler.tuning.store import LayerKey, Outcome, Outcomes
 from clbridge.compiler.tuning.trials import LayerTrial, PlanTrial, Workbench
 from clbridge.errors import BridgeError
 
 FAILURES = BridgeError, Declined, cl.Error, MemoryError
 
-#: A method wins a layer if it takes at most this share of the time of the best so far.
+#: A method wins a layer if it takes at most this fraction of the time of the best so far.
 _MARGIN = 0.95
-#: The share of the time that the layers get. The rest is for confirming on the whole plan.
+#: The fraction of the time that the layers get. The rest is for confirming on the whole plan.
 _FOR_LAYERS = 0.75
 
 
@@ -42,20 +42,18 @@ class Search:
         tried = self.outcomes[key].tried
         return [method for method in self._layers[key].methods[1:] if name_of(method) not in tried]
 
-    def run(
-        self, bench: Workbench, whole: PlanTrial, kept: Mapping[Site, str | None], seconds: float
-    ) -> None:
+    def run(self, bench: Workbench, whole: PlanTrial, choices: Choices, seconds: float) -> None:
         start = timing.clock()
         cutoff = start + _FOR_LAYERS * seconds
         with _progress(self.untried()) as advance:
-            old = whole.rival(Chooser(kept, self._before))
+            old = whole.rival(choices.methods(self._before))
             for key in self._layers:
                 if self._candidates(key) and timing.clock() < cutoff:
                     self._time_layer(bench, key, cutoff, advance)
             if all(self.outcomes[key].method == was.method for key, was in self._before.items()):
                 return
             try:
-                new = whole.rival(Chooser(kept, self.outcomes))
+                new = whole.rival(choices.methods(self.outcomes))
                 confirmed = timing.within(1, new, old, start + seconds)
             except FAILURES as error:
                 self._note(

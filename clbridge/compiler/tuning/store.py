@@ -15,10 +15,11 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any, NamedTuple, TypeAlias
 
 from clbridge import files
-from clbridge.opencl import programs
+from clbridge.opencl.queues import QueueInfo
+from clbridge.plans import programs
 
 if TYPE_CHECKING:
-    from clbridge.compiler.plan import Compiler
+    from clbridge.compiler.stages import Compiler
 
 #: Increase this when the file's fields or the text from ``choices.describe`` change.
 VERSION = 1
@@ -45,17 +46,19 @@ Outcomes: TypeAlias = dict[LayerKey, Outcome]
 
 
 class Store:
-    def __init__(self, compiler: Compiler) -> None:
-        self._compiler, self.folder = compiler, files.cache_folder() / "tuning"
+    def __init__(self, info: QueueInfo, compiler: Compiler) -> None:
+        self._info, self._compiler = info, compiler
+        self.folder = files.cache_folder() / "tuning"
 
     @functools.cached_property
     def key(self) -> dict[str, str]:
         """Everything known that can affect a timing."""
-        device, target = self._compiler.info.device, self._compiler.target
+        device, target = self._info.device, self._compiler.target
+        variant = "cpu" if target.cpu else "gpu"
         return {
-            "device": f"{target.name}, {target.units} compute units",
+            "device": f"{target.profile.name}, {target.profile.compute_units} compute units",
             "driver": f"{device.platform.name.strip()} {device.driver_version.strip()}",
-            "kernels": "cpu" if target.cpu else "gpu",
+            "kernels": f"{variant}, {target.matrix_unit}" if target.matrix_unit else variant,
             "precision": "float16" if target.half else "float32",
             "source": _source_digest(),
             "model": _digest(self._outline()),

@@ -2,108 +2,108 @@
 
 from __future__ import annotations
 
-import functools
-import math
-from collections.abc import Mapping, Sequence
+import copy
+import dataclasses
+from collections.abc import Mapping
 from typing import Any
 
 import numpy as np
 import pyopencl as cl
 from numpy.typing import NDArray
 
-from clbridge.compiler import launches
-from clbridge.compiler.builder import Builder
+from clbridge.compiler import lowering
 from clbridge.compiler.expressions import FLOAT16
-from clbridge.compiler.heavy.layers import Layer, Method
-from clbridge.compiler.plan import STATUS, Compiler, Operand, Plan, arena_slot
-from clbridge.compiler.specialise import Stage
-from clbridge.compiler.tuning.choices import Chooser
+from clbridge.compiler.layers import Layer, Product, Window
+from clbridge.compiler.methods.calls import Method
+from clbridge.compiler.stages import Compiler, StageGraph
 from clbridge.compiler.tuning.timing import Rival
-from clbridge.compiler.views import Buffer, View
+from clbridge.compiler.views import SLACK, Buffer, View, dense
 from clbridge.errors import BridgeError
-from clbridge.opencl import executor, memory, queues
-from clbridge.opencl.commands import CommandList, Slots
-from clbridge.opencl.layout import DType
-from clbridge.opencl.recorder import Recorder
+from clbridge.integers import round_up
+from clbridge.opencl import memory, queues
+from clbridge.opencl.binding import bind
+from clbridge.opencl.replay import Numbers, Slots, replay
+from clbridge.plans.layout import WIDEST_ACCESS, DType, extent
+from clbridge.plans.plan import Plan
 
-#: How far two methods may differ by rounding, as a share of the largest output.
+#: How far two methods may differ by rounding, as a fraction of the largest output.
 _TOLERANCE, _HALF_TOLERANCE = 1e-4, 1e-2
 
 
 class Workbench:
-    """A separate queue and compiler for tuning. Its packed weights are freed with it."""
+    """A separate queue and compiler for tuning. What they pack and allocate is freed with them."""
 
-    def __init__(self, session: Compiler) -> None:
-        self.queue = cl.CommandQueue(session.info.context, session.info.device)
+    def __init__(self, session: queues.QueueInfo, compiler: Compiler) -> None:
+        self.queue = cl.CommandQueue(session.context, session.device)
         self.info = queues.info_of(self.queue)
-        self.compiler = Compiler(self.info, session.model, session.target, session.pieces)
-        self.compiler.memo.update(session.memo)
-        self.compiler.uploads.update(session.uploads)
+        self.compiler = copy.copy(compiler)
+        self.compiler.memo = dict(compiler.memo)
 
-    def rival(self, commands: CommandList, slots: Slots) -> Rival:
+    def rival(self, plan: Plan, slots: Slots, starts: Numbers) -> Rival:
         """Make a rival and run it once, since some drivers finish a build at the first launch."""
+        bound = bind(self.info, plan, self.info.scratch)
 
         def run(repeats: int) -> None:
-            for _ in range(repeats if commands.commands else 0):
-                executor.enqueue(self.queue, self.info, commands, slots, None)
+            for _ in range(repeats if plan.commands else 0):
+                replay(self.queue, self.info, bound, dict(slots), None, starts)
             self.queue.finish()
 
         run(1)
         return run
 
-    def noise(self, size: int, dtype: DType) -> cl.Buffer:
-        memory.check_size(self.info, size * dtype.itemsize)
-        random, size = np.random.default_rng(0), max(size, 1)
+    def noise(self, low: int, high: int, dtype: DType) -> tuple[cl.Buffer, int]:
+        """Make memory for the bytes from ``low`` to ``high``. The second result is where 0 is."""
+        start = round_up(max(-low, 0), WIDEST_ACCESS)
+        self.info.profile.check_allocation(start + high + SLACK)
+        random, size = np.random.default_rng(0), (start + high + SLACK) // dtype.itemsize
         if dtype.kind == "f":
             values: NDArray[Any] = 2 * random.random(size, np.float32) - 1
         else:
             values = random.integers(0, 4, size, np.uint8)
-        return memory.constant(self.info.context, values.astype(dtype, copy=False))
-
-    def allocate(self, nbytes: int) -> cl.Buffer:
-        return memory.allocate(self.info, max(nbytes, 1))
+        buffer = memory.allocate(self.info, size * dtype.itemsize)
+        cl.enqueue_copy(self.queue, buffer, values.astype(dtype, copy=False))
+        return buffer, start
 
 
 class PlanTrial:
-    """A stage of the model. Its plans share their inputs, results and arena."""
+    """A stage of the model. Its plans have the same inputs and results."""
 
-    def __init__(self, bench: Workbench, stage: Stage, inputs: Mapping[str, Operand | View]):
-        self._bench, self._stage, self._inputs = bench, stage, inputs
+    def __init__(self, bench: Workbench, graph: StageGraph) -> None:
+        self._bench, self._graph = bench, graph
         self._slots: Slots = {}
+        self._starts: dict[str, int] = {}
+        for ref in (*graph.inputs.values(), *(result.ref for result in graph.results)):
+            reach = extent(0, ref.shape, ref.strides, ref.dtype.itemsize)
+            self._slots[ref.slot], self._starts[ref.slot] = bench.noise(*reach, ref.dtype)
 
-    def rival(self, chooser: Chooser) -> Rival:
-        bench, slots, offsets = self._bench, self._slots, {}
-        plan = Plan(bench.compiler, self._stage, self._inputs, {}, chooser)
-        for name, slot in plan.inputs.items():
-            low, high = _reach([x := self._inputs[name]])
-            offsets[slot] = -low * x.dtype.itemsize
-            if slot not in slots:
-                slots[slot] = bench.noise(high - low, x.dtype)
-        sizes = {r.slot: math.prod(r.shape) * r.dtype.itemsize for r in plan.results}
-        offsets |= dict.fromkeys(sizes, 0)
-        sizes |= {arena_slot(block): nbytes for block, nbytes in enumerate(plan.arena)}
-        for slot, nbytes in (sizes | {STATUS.slot: STATUS.layout.nbytes}).items():
-            if slot not in slots or slots[slot].size < nbytes:
-                slots[slot] = bench.allocate(nbytes)
-        return bench.rival(plan.commands(offsets), slots)
+    def rival(self, chosen: Mapping[Layer, Method]) -> Rival:
+        plan, _ = self._bench.compiler.plan(self._graph, chosen)
+        return self._bench.rival(plan, self._slots, self._starts)
 
 
 class LayerTrial:
     """One layer by itself, with its own weights and with inputs of its own shapes and strides."""
 
-    def __init__(self, bench: Workbench, layer: Layer, default: Method) -> None:
-        self._bench, self._layer = bench, layer
-        self._operands: dict[Buffer, launches.Memory] = {}
-        views = [x for x in layer if isinstance(x, View) and not x.known and not x.buffer.counting]
-        for buffer in {x.buffer for x in views}:
-            low, high = _reach([x for x in views if x.buffer is buffer])
-            size, dtype = max(high, buffer.size) - low, bench.compiler.stored_as(buffer)
-            if buffer is layer.out.buffer:
-                data = bench.allocate(size * dtype.itemsize)
-            else:
-                data = bench.noise(size, dtype)
-            self._operands[buffer] = launches.Memory(data, -low * dtype.itemsize, dtype)
+    def __init__(self, bench: Workbench, layer: Product | Window, default: Method) -> None:
+        self._bench = bench
+        self._slots: Slots = {}
+        self._starts: dict[str, int] = {}
+        out = layer.out
+        result = Buffer(out.size, layer.dtype, out.buffer.stored, slot="out")
+        if layer.dtype.kind != "f" or result.stored.kind != "f":  # A cast was fused with it.
+            result.stored = layer.dtype
+        self._slots["out"] = memory.allocate(bench.info, result.nbytes)
+        layer = layer.bare(dense(result, out.shape, range(out.rank)[::-1]))
+        self._layer = layer.with_views(self._in_noise).replace(node=None)
         self.default, self._expected = self._run(default)
+
+    def _in_noise(self, x: View) -> View:
+        if x.known or x.buffer.slot == "out":
+            return x
+        slot, size = f"operand {len(self._slots)}", x.buffer.stored.itemsize
+        reach = extent(x.offset * size, x.shape, tuple(s * size for s in x.strides), size)
+        self._slots[slot], self._starts[slot] = self._bench.noise(*reach, x.buffer.stored)
+        return x.of(dataclasses.replace(x.buffer, slot=slot))
 
     def rival(self, method: Method) -> Rival:
         """Make a rival for a method, or raise if its result differs from the default's."""
@@ -111,7 +111,7 @@ class LayerTrial:
         expected = self._expected
         if expected.dtype.kind == "f":
             peak = float(np.abs(expected[np.isfinite(expected)]).max(initial=0))
-            half = FLOAT16 in (place.stored for place in self._operands.values())
+            half = self._layer.half or expected.dtype == FLOAT16
             tolerance = peak * (_HALF_TOLERANCE if half else _TOLERANCE)
             agrees = np.allclose(found, expected, 0, tolerance, equal_nan=True)
         else:
@@ -121,47 +121,11 @@ class LayerTrial:
         return rival
 
     def _run(self, method: Method) -> tuple[Rival, NDArray[Any]]:
-        bench, compiler, out = self._bench, self._bench.compiler, self._layer.out
-        # With a memo of its own, the method's packed weights last only as long as its commands.
-        g, recorder = Builder(compiler.target, {}), Recorder(bench.info, {})
-        method.add(g, self._layer)
-
-        @functools.cache
-        def locate(buffer: Buffer) -> launches.Memory:
-            if buffer.array is not None:
-                return compiler.upload(buffer)
-            if buffer.counting:
-                return launches.Memory(None, 0, None)
-            if buffer in self._operands:
-                return self._operands[buffer]
-            dtype = compiler.stored_as(buffer)
-            data = self._poisoned(bench.allocate(buffer.size * dtype.itemsize))
-            return launches.Memory(data, 0, dtype)
-
-        for step in g.steps:
-            launches.record(recorder, step, compiler.target.cpu, locate)
-        data, offset, _ = self._operands[out.buffer]
-        self._poisoned(data)
-        rival = bench.rival(CommandList(tuple(recorder.commands), (), ()), {})
-        host = np.empty(data.size, np.uint8)
-        memory.read(bench.queue, host, data, 0, None).wait()
-        values = host.view(bench.compiler.stored_as(out.buffer))
-        strides = [stride * values.itemsize for stride in out.strides]
-        start = offset + out.offset * values.itemsize
-        return rival, np.ndarray(out.shape, values.dtype, values, start, strides)
-
-    def _poisoned(self, data: cl.Buffer) -> cl.Buffer:
-        """Fill a buffer with NaN, to reveal any output that a method fails to write."""
-        cl.enqueue_fill_buffer(self._bench.queue, data, np.full(1, 255, np.uint8), 0, data.size)
-        return data
-
-
-def _reach(tensors: Sequence[Operand | View]) -> tuple[int, int]:
-    """The range of elements that the tensors touch, widened to include element 0."""
-    low = high = 0
-    for x in tensors:
-        offset = x.offset if isinstance(x, View) else 0
-        ends = [stride * max(n - 1, 0) for n, stride in zip(x.shape, x.strides, strict=True)]
-        low = min(low, offset + sum(end for end in ends if end < 0))
-        high = max(high, offset + sum(end for end in ends if end > 0))
-    return low, high + 1
+        bench, layer, out = self._bench, self._layer, self._slots["out"]
+        plan, _ = lowering.lower(bench.compiler.target, {}, [layer], {layer: method})
+        # These bytes are NaN, which reveals any output that the method fails to write.
+        cl.enqueue_fill_buffer(bench.queue, out, np.full(1, 255, np.uint8), 0, out.size)
+        rival = bench.rival(plan, self._slots, self._starts)
+        host = np.empty(out.size, np.uint8)
+        memory.read(bench.queue, host, out, 0, None).wait()
+        return rival, host.view(layer.out.buffer.stored)

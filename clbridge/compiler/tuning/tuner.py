@@ -3,17 +3,17 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Mapping
-from typing import Any
 
-from clbridge.compiler.plan import Compiler, Operand, Plan
-from clbridge.compiler.specialise import Stage
+from clbridge.compiler.layers import Layer
+from clbridge.compiler.methods.calls import Method
+from clbridge.compiler.stages import Compiler, StageGraph
 from clbridge.compiler.tuning import timing
-from clbridge.compiler.tuning.choices import Chooser, Site
+from clbridge.compiler.tuning.choices import Choices, Site
 from clbridge.compiler.tuning.search import FAILURES, Search
 from clbridge.compiler.tuning.store import Store
 from clbridge.compiler.tuning.trials import PlanTrial, Workbench
-from clbridge.compiler.views import View
+from clbridge.opencl.binding import CheckFailed, GroupTooLarge
+from clbridge.opencl.queues import QueueInfo
 
 #: The time limit of ``"tune": True``.
 DEFAULT_SECONDS = 60.0
@@ -38,66 +38,60 @@ def time_limit(option: str | None) -> float | None:
 
 
 class Tuner:
-    """Makes all the plans of a session. It is not thread-safe.
+    """Chooses the methods for all the plans of a session. It is not thread-safe.
 
     ``seconds`` comes from ``time_limit``, and covers the tuning of all those plans together.
     """
 
-    def __init__(self, compiler: Compiler, seconds: float | None, cpu_fallback: bool) -> None:
-        self._compiler, self._cpu_fallback, self._store = compiler, cpu_fallback, Store(compiler)
-        self._searches, self._seconds_left = bool(seconds), seconds or 0
-        self._outcomes = {} if seconds is None else self._store.read()
-        self._kept: dict[Site, str | None] = {}
-        #: The memo's keys for weights that were packed for a plan that may yet be dropped.
-        self._packed: list[Any] = []
-        self._untried = 0
+    def __init__(self, info: QueueInfo, compiler: Compiler, seconds: float | None) -> None:
+        self._info, self._compiler = info, compiler
+        self._reads, self._searches = seconds is not None, bool(seconds)
+        self._seconds_left = seconds or 0
         #: What went wrong, in sentences. The planner passes them on.
         self.problems: list[str] = []
+        self.restart()
+
+    def restart(self) -> None:
+        """Start from the stored results for the compiler's present target."""
+        self._store = Store(self._info, self._compiler)
+        self._outcomes = self._store.read() if self._reads else {}
+        self._kept: dict[Site, str | None] = {}
+        self._untried = 0
 
     @property
     def summary(self) -> str:
         """The text about tuning that ends ``provider_reason``."""
         winners = sum(name is not None for name in list(self._kept.values()))
-        text = f" Tuning changed the method of {winners} layer(s)."
-        rest = f" {self._untried} method(s) are left untimed. Tune again to time them."
-        return text * bool(winners or self._searches) + rest * bool(self._untried)
+        if not (winners or self._searches):
+            return ""
+        text = f"Tuning changed the method of {winners} layer(s)."
+        if self._untried:
+            text += f" {self._untried} method(s) are left untimed. Tune again to time them."
+        return text
 
-    def plan(
-        self, stage: Stage, inputs: Mapping[str, Operand | View], out: Mapping[str, Operand]
-    ) -> Plan:
+    def choose(self, graph: StageGraph) -> dict[Layer, Method]:
+        """A layer that is not in the result keeps its default method."""
         if not self._outcomes and not self._searches:
-            return Plan(self._compiler, stage, inputs, out)
-        plan, chooser = self._chosen_plan(stage, inputs, out)
-        if plan.cpu_nodes and not self._cpu_fallback:  # The planner is about to refuse it.
-            return plan
-        if self._searches and (search := Search(chooser.layers(plan), self._outcomes)).untried():
-            if self._seconds_left > 0 and self._search(search, stage, inputs):
-                while self._packed:
-                    self._compiler.memo.pop(self._packed.pop(), None)
-                plan, chooser = self._chosen_plan(stage, inputs, out)
+            return {}
+        choices = Choices(self._compiler.target, graph.layers, self._kept)
+        if self._searches and (search := Search(choices.new_layers(), self._outcomes)).untried():
+            if self._seconds_left > 0:
+                self._search(search, graph, choices)
             self._untried += search.untried()
-        self._kept |= chooser.sites
-        self._packed.clear()
-        return plan
+        self._kept |= choices.sites(self._outcomes)
+        return choices.methods(self._outcomes)
 
-    def _chosen_plan(
-        self, stage: Stage, inputs: Mapping[str, Operand | View], out: Mapping[str, Operand]
-    ) -> tuple[Plan, Chooser]:
-        chooser = Chooser(self._kept, self._outcomes)
-        try:
-            return Plan(self._compiler, stage, inputs, out, chooser), chooser
-        finally:
-            self._packed += chooser.packed
-
-    def _search(self, search: Search, stage: Stage, inputs: Mapping[str, Operand | View]) -> bool:
-        """Run the search and keep its outcomes. Returns whether it could run."""
+    def _search(self, search: Search, graph: StageGraph, choices: Choices) -> None:
+        """Run the search and keep its outcomes."""
         start = timing.clock()
         try:
-            bench = Workbench(self._compiler)
-            search.run(bench, PlanTrial(bench, stage, inputs), self._kept, self._seconds_left)
+            bench = Workbench(self._info, self._compiler)
+            search.run(bench, PlanTrial(bench, graph), choices, self._seconds_left)
+        except (CheckFailed, GroupTooLarge):  # The planner tries again, more cautiously.
+            raise
         except FAILURES as error:
             self.problems.append(f"The model could not be timed: {str(error).rstrip('.')}.")
-            return False
+            return
         finally:
             self._seconds_left -= timing.clock() - start
         self._outcomes |= search.outcomes
@@ -110,4 +104,3 @@ class Tuner:
                 f"The results were not saved ({error}), so only this session uses them. Set "
                 "CLBRIDGE_CACHE to a folder that you can write to.",
             )
-        return True

@@ -10,6 +10,7 @@ import clbridge as cb
 from clbridge.cli.bench import layers
 from clbridge.cli.compare.inputs import on_device
 from clbridge.opencl import tracing
+from clbridge.plans.commands import LayerInfo
 from tests.support.models import model
 
 HOSTILE = "a\x1b[2J\n$\\frac$卷"
@@ -51,9 +52,11 @@ def test_nodes_on_the_cpu_have_a_row(context):
     assert found[layers.ON_CPU].seconds > 0
 
 
-def test_a_step_counts_once_and_a_node_has_the_sum_of_its_steps():
+def test_a_layer_counts_once_and_a_node_has_the_sum_of_its_layers():
     event = types.SimpleNamespace(wait=lambda: None, profile=types.SimpleNamespace(start=5, end=15))
-    copy, split, equal = (tracing.LayerInfo("up", "ConvTranspose", n) for n in (7, 100, 100))
+    copy, split, equal = (
+        LayerInfo(place, "up", "ConvTranspose", n) for place, n in enumerate((7, 100, 100))
+    )
 
     def run(inputs, out=None):
         for kernel, layer in (("elementwise", copy), ("k", split), ("k", split), ("k", equal)):

@@ -201,7 +201,7 @@ def test_it_tells_cold_caches_from_warm_ones(no_children, saved, monkeypatch, tm
         pytest.skip("pyopencl does not cache this driver's programs")
     monkeypatch.setattr("platformdirs.user_cache_dir", lambda *_, **__: str(tmp_path))
     # As in a new process, where no program is in memory.
-    monkeypatch.setattr(programs, "_build", programs._build.__wrapped__)
+    monkeypatch.setattr(programs, "build", programs.build.__wrapped__)
     request = startup.Request(None, saved(SQRT), ("opencl", {}), {}, {"x": np.ones(9, "f")})
     cold, warm = (startup.measure(request, 60) for _ in range(2))
     assert cold.caches == "cold" and cold.warm_seconds != cold.seconds

@@ -1,0 +1,46 @@
+"""How wide a GPU's kernel may load and store a tensor. access.cl describes the modes."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Iterable
+
+from clbridge.compiler.expressions import FLOAT16
+from clbridge.compiler.views import View
+from clbridge.plans.layout import WIDEST_ACCESS
+
+NARROW, ALIGNED, WHOLE, REPEATED = range(4)
+
+#: The most that padding may multiply a pixel's channels by. A product multiplies the padding too.
+MAX_GROWTH = 1.5
+
+
+def lanes_in(x: View) -> int:
+    """The lanes of a vector that moves 16 bytes of floats or of halves."""
+    return 8 if x.buffer.stored == FLOAT16 else 4
+
+
+def is_aligned(x: View, lanes: int, steps: Iterable[int] = ()) -> bool:
+    """Whether vectors along the first axis are aligned, also after any number of ``steps``."""
+    buffer = x.buffer
+    if x.strides[0] != 1 or buffer.counting:
+        return False
+    others = [stride for n, stride in zip(x.shape[1:], x.strides[1:], strict=True) if n != 1]
+    size = buffer.stored.itemsize
+    alignment = math.gcd(buffer.alignment, size * math.gcd(x.offset, *others, *steps))
+    return alignment >= min(lanes * size, WIDEST_ACCESS)
+
+
+def loads_whole(x: View, lanes: int, steps: Iterable[int] = ()) -> bool:
+    """Whether every vector, even the last, can be loaded wide."""
+    return is_aligned(x, lanes, steps) and (x.buffer.slack or x.shape[0] % lanes == 0)
+
+
+def mode_of(x: View, lanes: int, steps: Iterable[int], *, write: bool, fixed: bool) -> int:
+    """Unless the model's sizes are ``fixed``, the first axis's length does not matter."""
+    if x.strides[0] == 0 and not write:
+        return REPEATED
+    if not is_aligned(x, lanes, steps):
+        return NARROW
+    divides = x.shape[0] % lanes == 0 and (fixed or x.steady)
+    return WHOLE if divides or (x.buffer.slack and not write) else ALIGNED

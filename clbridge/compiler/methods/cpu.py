@@ -1,0 +1,46 @@
+"""The rules that list a CPU's methods for a layer: the default, then the candidates for tuning."""
+
+from __future__ import annotations
+
+from clbridge.compiler.expressions import FLOAT16, FLOAT32
+from clbridge.compiler.layers import Product, Window
+from clbridge.compiler.methods import winograd
+from clbridge.compiler.methods.calls import Method
+from clbridge.compiler.methods.cpu_methods import NARROWEST, Direct, Rows, lanes_for
+from clbridge.compiler.methods.window import AnyWindow, is_long
+from clbridge.compiler.target import Target
+from clbridge.integers import ceil_div
+
+
+def product_methods(target: Target, layer: Product) -> list[Method]:
+    columns, lanes = layer.out.shape[0], lanes_for(target, layer)
+    vectors = ceil_div(columns, lanes) if layer.matrix.steady else 2
+    # Twelve sums, with the weights and one input, fill AVX2's 16 registers. AVX-512 has 32.
+    first = Direct(8, 1) if vectors == 1 else Direct(4, 3) if vectors in (3, 9) else Direct(6, 2)
+    others = [Direct(6, 2), Direct(4, 3), Direct(6, 4) if lanes == 16 else Direct(5, 2)]
+    if layer.pixels < 4:
+        others.append(Direct(1, 8))
+    direct: list[Method] = list(dict.fromkeys([first, *others]))
+    if not winograd.applies(layer):
+        return direct
+    # On few pixels, reading four times the weights costs more than the multiplications save. Where
+    # the sizes are free, the layers with the most weights are taken to have the fewest pixels.
+    if target.fixed:
+        few = layer.pixels < 144 or min(layer.out.shape[1:3]) < 3
+    else:
+        few = layer.x.shape[0] * columns >= 512 * 512
+    fast: list[Method] = [winograd.Winograd(batch) for batch in (12, 24, 6)]
+    return direct + fast[:1] if few or columns < 8 else fast + direct[:1]
+
+
+def window_methods(target: Target, layer: Window) -> list[Method]:
+    if is_long(layer):
+        return [AnyWindow()]
+    x, stencil = layer.x, layer.stencil
+    taps, stride, dilation = stencil.window[0], stencil.stride[0], stencil.dilation[0]
+    side_by_side = x.shape[0] >= NARROWEST and x.strides[0] == 1
+    usual = layer.mode in ("weighted", "maximum") and x.dtype in (FLOAT16, FLOAT32)
+    # The weights of a row share the registers with the sums, and a mask has a bit for each input.
+    widths = (8, 11, 4) if taps <= 7 else (6, 4) if taps <= 13 else ()
+    rows = [Rows(n) for n in widths if (n - 1) * stride + (taps - 1) * dilation < 64]
+    return [*rows] if rows and side_by_side and usual else [AnyWindow()]

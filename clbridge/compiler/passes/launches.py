@@ -1,0 +1,268 @@
+"""The last pass, which places the activations and turns each layer into launches."""
+
+from __future__ import annotations
+
+import itertools
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from clbridge.compiler import methods
+from clbridge.compiler.builder import MAX_AXES, Builder
+from clbridge.compiler.expressions import Instruction, is_vectorisable, loads, with_views
+from clbridge.compiler.graph import OnnxNode
+from clbridge.compiler.halves import may_overflow
+from clbridge.compiler.layers import Gather, Layer, Scatter
+from clbridge.compiler.methods import access
+from clbridge.compiler.methods.calls import CPU_LANES, Call, Trial, by_outputs
+from clbridge.compiler.methods.packing import constant_of
+from clbridge.compiler.passes.arena import place_activations
+from clbridge.compiler.source import number_bits, source_for
+from clbridge.compiler.views import Buffer, View, by_geometry
+from clbridge.errors import BridgeError
+from clbridge.plans import programs
+from clbridge.plans.commands import Address, LayerInfo
+from clbridge.plans.layout import DType, Shape
+from clbridge.plans.plan import Plan
+from clbridge.plans.recorder import Recorder
+
+#: The scratch slot in which a kernel reports a fault, by its place in ``faults`` plus one.
+STATUS = "status"
+
+_OPERAND_NAMES = [f"in{number}" for number in range(64)]
+
+
+class Fault(NamedTuple):
+    """An error that only the device can find."""
+
+    node: OnnxNode | None
+    #: For an overflow: the last node that is fused with ``node``, and whether the value is an
+    #: output of type float16. A bad index has neither.
+    overflow: tuple[OnnxNode | None, bool] | None = None
+
+    def __str__(self) -> str:
+        if self.overflow is None:
+            return f"{self.node} was given an index that is out of range. Check the model's inputs."
+        last, is_output = self.overflow
+        who = str(self.node or "A constant or an input")
+        if last and last is not self.node:
+            who += f", followed by t{str(last)[1:]},"
+        cure = (
+            "Export the model with that output in float32"
+            if is_output
+            else "Run the model in float32, with a float32 file and no 'precision' option"
+        )
+        return (
+            f"{who} gave a value beyond 65,504, which overflows in half precision (float16). "
+            f"{cure}, or check the range of its inputs."
+        )
+
+
+class Lowered(NamedTuple):
+    plan: Plan
+    faults: list[Fault]
+    #: The kernels that need a check.
+    trials: dict[programs.Kernel, Trial]
+
+
+class _Tensor(NamedTuple):
+    """The arguments for one TENSOR macro in access.cl."""
+
+    data: Address | None
+    offset: int
+    strides: Shape
+
+
+class _Report(NamedTuple):
+    """The arguments for one FAULT macro in access.cl."""
+
+    status: Address | None
+    code: int
+
+
+def make_launches(g: Builder, layers: list[Layer]) -> Lowered:
+    return _Launcher(g, layers).lower()
+
+
+class _Launcher:
+    def __init__(self, g: Builder, layers: list[Layer]) -> None:
+        self._g, self._layers, profile = g, layers, g.target.profile
+        self._recorder = recorder = Recorder(profile, {})
+        places, self._arena = place_activations(layers, profile.max_allocation)
+        blocks = [recorder.scratch((nbytes,), np.uint8).slot for nbytes in self._arena]
+        self._addresses = {b: Address(blocks[at.block], at.offset) for b, at in places.items()}
+        self._weights = 0
+        self._codes: dict[Fault, int] = {}
+        self._trials: dict[programs.Kernel, Trial] = {}
+
+    def lower(self) -> Lowered:
+        reports = [self._reports(layer) for layer in self._layers]
+        if self._codes:
+            self._recorder.fill(self._recorder.scratch((1,), np.int32, STATUS), 0)
+        for number, (layer, own) in enumerate(zip(self._layers, reports, strict=True)):
+            self._g.node = layer.node
+            self._record(number, layer, methods.call_for(self._g, layer), own)
+        self._check_memory()
+        return Lowered(self._recorder.finish(), list(self._codes), self._trials)
+
+    def _reports(self, layer: Layer) -> dict[str, _Report]:
+        """The arguments with which the layer's kernel reports its faults."""
+
+        def report(fault: Fault) -> _Report:
+            return _Report(Address(STATUS), self._codes.setdefault(fault, len(self._codes) + 1))
+
+        found = {}
+        if isinstance(layer, Gather | Scatter):
+            checked = layer.indexing.checked
+            found["bad_index"] = report(Fault(layer.node)) if checked else _Report(None, 0)
+        if may_overflow(layer):
+            is_output = layer.out.buffer.slot is not None
+            found["overflow"] = report(Fault(layer.node, (layer.last_node, is_output)))
+        return found
+
+    def _check_memory(self) -> None:
+        profile, activations = self._g.target.profile, sum(self._arena)
+        if self._weights + activations > profile.global_memory:
+            raise BridgeError(
+                f"The model needs {self._weights:,} bytes for its weights and {activations:,} for "
+                f"its activations, but {profile.name} has only {profile.global_memory:,} "
+                "bytes. Use a smaller input or batch, or the provider option "
+                "{'precision': 'float16'}."
+            )
+
+    def _tensor(self, x: View, strides: Shape, skip: int) -> _Tensor:
+        buffer = x.buffer
+        if buffer.counting:
+            return _Tensor(None, x.offset + skip, strides)
+        address = self._addresses.get(buffer) or self._locate(buffer)
+        return _Tensor(address, address[1] + (x.offset + skip) * buffer.stored.itemsize, strides)
+
+    def _locate(self, buffer: Buffer) -> Address:
+        slot = buffer.slot or constant_of(buffer)
+        if not isinstance(slot, str):
+            self._weights += buffer.nbytes
+        return self._addresses.setdefault(buffer, Address(slot))
+
+    def _record(self, number: int, layer: Layer, call: Call, reports: dict[str, _Report]) -> None:
+        target, out, expression = self._g.target, layer.out, layer.expression
+        if call.axes:
+            out, expression = call.axes(out), with_views(expression, call.axes)
+        fused = expression + call.inner
+        views = {"out": out, **call.tensors}
+        types = tuple([(name, x.buffer.stored) for name, x in views.items()])
+        views.update(zip(_OPERAND_NAMES, loads(fused), strict=False))
+        code = tuple([(*step[:3], _loaded_type(step)) for step in fused])
+        numbers = [number_bits(step) for step in fused if step.op == "number"]
+        lanes = call.lanes or (CPU_LANES if layer.vectorised and is_vectorisable(expression) else 1)
+        group = 1 if target.cpu else call.group or target.profile.group
+        node = layer.node
+        name, op_type = (node.name or node.outputs[0], node.op_type) if node else ("output", "Copy")
+        info = LayerInfo(number, name, op_type, call.work * out.size)
+
+        all_strides = tuple([x.strides for x in views.values()])
+        parts = _arrange(out.shape, all_strides, call.pinned, lanes if target.cpu else 1)
+        for shape, strides, skips in parts:
+            placed = list(zip(views.items(), strides, skips, strict=True))
+            if target.cpu:
+                width, modes = lanes, (access.NARROW,) * len(views)
+                outer = (own for (name, _), own, _ in placed if name not in call.tensors)
+                contiguous = call.whole and all(own[0] == 1 for own in outer)
+            else:
+                arranged = {
+                    name: x.strided(x.shape[: call.pinned] + shape[call.pinned :], own, skip)
+                    for (name, x), own, skip in placed
+                }
+                width, modes = _gpu_access(call, arranged, lanes, target.fixed)
+                contiguous = False
+            generated = source_for(
+                code[: len(expression)],
+                code[len(expression) :],
+                types,
+                layer.dtype,
+                modes,
+                "overflow" in reports,
+            )
+            macros = {"CPU": target.cpu, "LANES": width, "CONTIGUOUS": contiguous, "GROUP": group}
+            macros |= {call.kernel.upper(): 1, **call.macros}
+            program = programs.program(target.profile, f"ops/{call.file}.cl", macros, generated)
+            if call.trial:
+                self._trials[program[call.kernel]] = call.trial
+            if call.partition:
+                grid, division, work = call.partition(shape, width)
+            else:
+                work = call.work + len(expression)
+                grid, division, work = by_outputs(target.cpu, work, shape, width)
+            arguments: dict[str, Any] = {
+                "shape": shape + (1,) * (MAX_AXES - len(shape)),
+                "numbers": numbers,
+                **{name: self._tensor(x, own, skip) for (name, x), own, skip in placed},
+                **call.arguments,
+                **division,
+                **reports,
+            }
+            self._recorder.launch(
+                program[call.kernel],
+                grid,
+                (group, 1, 1)[: len(grid)],
+                work=work,
+                layer=info,
+                **arguments,
+            )
+
+
+def _loaded_type(step: Instruction) -> DType | None:
+    """The stored type that a load reads, or None for a counter and for any other instruction."""
+    return step.leaf.buffer.stored if step.op == "load" and not step.leaf.buffer.counting else None
+
+
+def _gpu_access(
+    call: Call, views: dict[str, View], lanes: int, fixed: bool
+) -> tuple[int, tuple[int, ...]]:
+    """Choose the lanes of a GPU's kernel, and how it reaches each of its tensors."""
+    vectors = {
+        name: x for name, x in views.items() if name not in call.tensors or name in call.vectors
+    }
+    if lanes > 1 and not call.lanes:
+        first = next(iter(call.vectors), "out")
+        leading, steps = views[first], call.vectors.get(first, ())
+        widest = max((access.lanes_in(x) for x in vectors.values() if x.strides[0] == 1), default=1)
+        # A vector that is longer than its row would only be loaded a value at a time.
+        fills = leading.shape[0] >= widest or leading.buffer.slack
+        lanes = widest if fills and access.is_aligned(leading, widest, steps) else 1
+    modes = [
+        access.mode_of(x, lanes, call.vectors.get(name, ()), write=name == "out", fixed=fixed)
+        if lanes > 1 and name in vectors
+        else access.NARROW
+        for name, x in views.items()
+    ]
+    return lanes, tuple(modes)
+
+
+@by_geometry
+def _arrange(
+    lengths: Shape, views: tuple[Shape, ...], pinned: int, lanes: int
+) -> list[tuple[Shape, list[Shape], list[int]]]:
+    """Return each launch's output shape, with each view's strides and extra offset.
+
+    ``views`` holds the strides of each view, starting with the output's. Axes that are not pinned
+    are sorted by the output's strides, and merged where possible.
+    """
+    axes = list(zip(lengths, *views, strict=True))
+    free: list[tuple[int, ...]] = []
+    for axis in sorted((a for a in axes[pinned:] if a[0] > 1), key=lambda a: abs(a[1] or 2**62)):
+        if free and all(s == free[-1][0] * t for s, t in zip(axis[1:], free[-1][1:], strict=True)):
+            free[-1] = (free[-1][0] * axis[0], *free[-1][1:])
+        else:
+            free.append(axis)
+    # If the first axis cannot fill a vector, use the second. A mostly empty vector costs as much as
+    # a full one that is gathered from scattered addresses.
+    if lanes > 1 and not pinned and len(free) > 1 and free[0][0] < lanes <= free[1][0]:
+        free[:2] = free[1], free[0]
+    axes = axes[:pinned] + free or [(1, *[0] * len(views))]
+    shape, *strides = zip(*axes[:MAX_AXES], strict=True)
+    outer, parts = axes[MAX_AXES:], []
+    for index in itertools.product(*(range(axis[0]) for axis in outer)):
+        pairs = list(zip(index, outer, strict=True))
+        skips = [sum(i * a[n] for i, a in pairs) for n in range(1, len(views) + 1)]
+        parts.append((shape, strides, skips))
+    return parts

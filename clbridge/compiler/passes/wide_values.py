@@ -1,0 +1,148 @@
+"""Finding the values that half precision would spoil, whatever the model's inputs are.
+
+- A value is *wide* by its origin if it is a square, a sum, a power or an index. It stays wide until
+  it is combined with ordinary data. So does what is computed from a constant beyond half's range.
+- A value is a *coordinate* by its use if it flows into a grid, an index or an angle.
+"""
+
+from __future__ import annotations
+
+import enum
+
+from clbridge.compiler.builder import Builder
+from clbridge.compiler.expressions import (
+    CASTS,
+    HALF_MAX,
+    Expression,
+    Instruction,
+)
+from clbridge.compiler.halves import BOUNDED, CLIPS, is_huge, peak_of
+from clbridge.compiler.layers import (
+    Attention,
+    Elementwise,
+    GridSample,
+    Layer,
+    Normalisation,
+    Product,
+    Reduction,
+    Scan,
+    Window,
+)
+from clbridge.compiler.views import Buffer, View
+
+#: A point has at most this many coordinates.
+COORDINATES = 4
+
+_GROWING = {"pow", "exp", "expm1", "sinh", "cosh"}
+#: These lose all their precision where their argument is large.
+_PERIODIC = {"sin", "cos", "tan", "floor", "ceil", "rint", "fmod"}
+
+
+class _Kind(enum.IntEnum):
+    """Where values of different kinds meet, the result has the highest kind."""
+
+    CONSTANT = 0
+    WIDE = 1
+    DATA = 2
+    #: Computed from a constant beyond half's range, such as a mask's -1e9.
+    HUGE = 3
+
+
+def channels_of(layer: Product | Window) -> int:
+    grouped = isinstance(layer, Product) and layer.stencil
+    return layer.x.shape[0] * (layer.out.shape[5] if grouped else 1)
+
+
+class Origins:
+    """Follows the layers forwards, to tell what kind of value each buffer holds."""
+
+    def __init__(self, g: Builder, layers: list[Layer]) -> None:
+        self._g = g
+        #: The activations of which some part is not ordinary data.
+        self.wide: dict[Buffer, _Kind] = {}
+        for layer in layers:
+            buffer, kind = layer.out.buffer, self._result(layer.expression, self._value(layer))
+            if kind in (_Kind.WIDE, _Kind.HUGE):
+                self.wide[buffer] = max(kind, self.wide.get(buffer, kind))
+
+    def _of(self, x: View) -> _Kind:
+        if x.dtype.kind != "f":
+            return _Kind.WIDE if x.dtype.itemsize > 1 else _Kind.DATA
+        if x.known:
+            return _Kind.HUGE if peak_of(self._g, x) > HALF_MAX else _Kind.CONSTANT
+        return self.wide.get(x.buffer, _Kind.DATA)
+
+    def _value(self, layer: Layer) -> _Kind:
+        """The kind of what a layer computes before its expression."""
+        if isinstance(layer, Elementwise | Product | Attention | Normalisation):
+            return _Kind.DATA
+        if isinstance(layer, Window) and layer.mode in ("weighted", "sum", "index"):
+            return _Kind.DATA if layer.matrix else _Kind.WIDE
+        if isinstance(layer, Reduction | Scan) and layer.op in ("sum", "prod"):
+            return _Kind.WIDE
+        kind = self._of(layer.operands()[0])
+        return _Kind.DATA if kind == _Kind.CONSTANT else kind
+
+    def _result(self, expression: Expression, value: _Kind) -> _Kind:
+        kinds: list[_Kind] = []
+        for op, dtype, arguments, leaf in expression:
+            given = [kinds[place] for place in arguments]
+            if op == "load":
+                kind = self._of(leaf)
+            elif op == "number":
+                kind = _Kind.HUGE if is_huge(leaf) else _Kind.CONSTANT
+            elif op == "value":
+                kind = value
+            elif dtype.kind != "f":
+                kind = _Kind.WIDE if dtype.itemsize > 1 else _Kind.DATA
+            elif op in BOUNDED:
+                kind = _Kind.DATA
+            elif op in _GROWING or _is_square(expression, op, arguments):
+                kind = _Kind.WIDE
+            elif op == "div":
+                kind = _quotient(*given)
+            else:
+                kind = max(given[:1] if op in CLIPS else given[1:] if op == "where" else given)
+            kinds.append(kind)
+        return kinds[-1]
+
+
+def _is_square(expression: Expression, op: str, arguments: tuple[int, ...]) -> bool:
+    return op == "mul" and expression[arguments[0]] == expression[arguments[1]]
+
+
+def _quotient(above: _Kind, below: _Kind) -> _Kind:
+    if above == below == _Kind.WIDE:  # Such as a softmax that is spelt out.
+        return _Kind.DATA
+    return _Kind.WIDE if (above, below) == (_Kind.CONSTANT, _Kind.DATA) else max(above, below)
+
+
+def coordinates_in(layers: list[Layer]) -> set[Buffer]:
+    """Follow the layers backwards, to find the buffers that are used as coordinates."""
+    found: set[Buffer] = set()
+    for layer in reversed(layers):
+        expression = layer.expression
+        needed = {len(expression) - 1} if layer.out.buffer in found else set()
+        for place in reversed(range(len(expression))):
+            step = expression[place]
+            if place in needed or step.op in _PERIODIC or _is_truncation(step):
+                needed.update(step.arguments)
+                if step.op == "load":
+                    found.add(step.leaf.buffer)
+                elif step.op == "value":
+                    found.update(x.buffer for x in _coordinates_among_operands(layer))
+        if isinstance(layer, GridSample):
+            found.add(layer.grid.buffer)
+    return found
+
+
+def _is_truncation(step: Instruction) -> bool:
+    return step.op in CASTS and step.dtype.kind in "iu" and step.dtype.itemsize > 1
+
+
+def _coordinates_among_operands(layer: Layer) -> list[View]:
+    """Of a layer whose result is coordinates. A network that predicts them reads none."""
+    if isinstance(layer, Product | Window) and layer.matrix and channels_of(layer) > COORDINATES:
+        weighs_points = isinstance(layer, Product) and layer.columns <= COORDINATES
+        return [layer.matrix] if weighs_points else []
+    return [] if isinstance(layer, Attention | Normalisation) else layer.operands()

@@ -1,0 +1,136 @@
+"""The check that a program must pass before it may use a matrix unit.
+
+Compilers go wrong on one program and not on its neighbour, so the check launches that very program.
+Its operands are small integers, whose sums are exact in any order. Every size ends in a part of a
+tile, and NaN surrounds the operands. The sums must equal the portable kernel's.
+"""
+
+from __future__ import annotations
+
+import dataclasses
+import functools
+import math
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from clbridge.compiler.builder import Builder
+from clbridge.compiler.expressions import FLOAT16, FLOAT32, Instruction
+from clbridge.compiler.layers import Product, Stencil
+from clbridge.compiler.methods.calls import Method, Trial
+from clbridge.compiler.methods.gpu_methods import Tiled
+from clbridge.compiler.methods.gpu_products import PANEL
+from clbridge.compiler.passes.launches import make_launches
+from clbridge.compiler.target import Target
+from clbridge.compiler.views import Buffer, View, dense
+from clbridge.integers import ceil_div, round_up
+from clbridge.plans.commands import Address, Argument, Constant, Fill, Launch
+from clbridge.plans.layout import Shape, new_layout
+from clbridge.plans.plan import Check, Plan
+from clbridge.plans.programs import MAX_PROGRAMS, Kernel, packer
+from clbridge.plans.references import TensorRef
+
+_PORTABLE = Tiled(32, 32)
+_WIDTH, _BATCH = 7, 2
+_MARGIN = 64  # The NaN before and after each operand.
+#: By the axes that can be in the padding. The rows go round the longest ring of stages.
+_WINDOWS = {0: (1, 1, 1), 2: (3, 2, 1), 3: (2, 2, 2)}
+_CHANNELS = {0: 136, 2: 24, 3: 24}
+
+
+@functools.lru_cache(maxsize=MAX_PROGRAMS)
+def check_for(target: Target, kernel: Kernel, trial: Trial) -> Check:
+    window, depth = _WINDOWS[trial.axes], _CHANNELS[trial.axes]
+    channels = depth if trial.wide and not trial.ragged else depth - 3
+    planes = 2 if trial.axes == 3 else 1
+    height = ceil_div(trial.tile[0] + 1, _WIDTH * planes * _BATCH)
+    pixels, columns = (_WIDTH, height, planes, _BATCH), trial.tile[1] + 5
+    stencil = Stencil(pixels[:3], window)
+    if trial.axes:
+        size, padding = (2 * _WIDTH - 1, height, planes), (1, 1, planes - 1)
+        stencil = Stencil(size, window, stride=(2, 1, 1), dilation=(1, 2, 1), padding=padding)
+
+    random = np.random.default_rng(0)
+    x = random.integers(-4, 5, (channels, *stencil.size, _BATCH))
+    matrix = random.integers(-4, 5, (stencil.taps, channels, columns))
+    shape = (columns, *pixels)
+    found = _product(
+        target,
+        trial.method,
+        "found",
+        shape,
+        _surrounded(x, 1 if trial.wide else 2, depth),
+        _matrix(matrix, depth if trial.axes else channels),
+        stencil if trial.axes else None,
+    )
+    expected = _product(
+        target,
+        _PORTABLE,
+        "expected",
+        shape,
+        _surrounded(x, 2, depth),
+        _matrix(matrix, channels),
+        stencil,
+    )
+    (launch,), (sums,) = found.launches(), found.results
+    commands = Fill(sums.address, sums.layout.nbytes, 255), _redirected(launch, kernel, sums)
+    return Check(kernel.program, dataclasses.replace(found, commands=commands) + expected)
+
+
+def _in_nan(size: int) -> tuple[NDArray[Any], Buffer]:
+    """Make an operand's memory. The compiler must not know its contents, or it would pack them."""
+    memory = np.full(size + 2 * _MARGIN, np.nan, FLOAT16)
+    buffer = Buffer(memory.size, FLOAT16, FLOAT16, slot=Constant(memory), slack=True)
+    return memory[_MARGIN:-_MARGIN], buffer
+
+
+def _surrounded(x: NDArray[Any], step: int, depth: int) -> View:
+    """Lay the channels out ``step`` apart, with NaN between them and after each pixel."""
+    channels, *pixels = x.shape
+    pitch = step * depth + 8
+    memory, buffer = _in_nan(pitch * math.prod(pixels))
+    memory.reshape(*pixels[::-1], pitch).T[: step * channels : step] = x
+    whole = dense(buffer, (pitch, *pixels), range(x.ndim)[::-1])
+    return whole.slice(0, 0, step * channels, step)._replace(offset=_MARGIN)
+
+
+def _matrix(values: NDArray[Any], depth: int) -> View:
+    """Give each tap ``depth`` rows, which end with zeros. The spare columns are NaN."""
+    taps, channels, columns = values.shape
+    shape = taps, depth, round_up(columns, PANEL)
+    memory, buffer = _in_nan(math.prod(shape))
+    memory.reshape(shape)[..., :columns] = np.pad(values, ((0, 0), (0, depth - channels), (0, 0)))
+    return dense(buffer, shape).slice(1, 0, channels).slice(2, 0, columns)._replace(offset=_MARGIN)
+
+
+def _product(
+    target: Target,
+    method: Method,
+    slot: str,
+    shape: Shape,
+    x: View,
+    matrix: View,
+    stencil: Stencil | None,
+) -> Plan:
+    """Plan one launch, which writes its sums to ``slot`` as [pixel][column]."""
+    buffer = Buffer(math.prod(shape), FLOAT32, FLOAT32, slot=slot)
+    out = dense(buffer, shape, range(len(shape))[::-1])
+    expression = (Instruction("value", FLOAT32),)
+    layer = Product(out, x, matrix, 0, stencil, True, method, expression=expression)
+    plan = make_launches(Builder(target, {}), [layer]).plan
+    results = (TensorRef(slot, new_layout(shape[::-1], FLOAT32)),)
+    return dataclasses.replace(plan, outputs=results, results=results)
+
+
+def _redirected(launch: Launch, kernel: Kernel, sums: TensorRef) -> Launch:
+    """Give the launch's arguments to ``kernel``, and make that skip its fused operators."""
+    names = (parameter.name for parameter in launch.kernel.parameters)
+    given: dict[str, Argument] = dict(zip(names, launch.arguments, strict=True))
+    given["bare_sums"] = Address(sums.slot)
+
+    def unused(kind: str | None) -> bytes | None:
+        return packer(kind)(() if kind[-1].isdigit() else 0) if kind else None
+
+    arguments = (given.get(name) or unused(kind) for name, kind, _ in kernel.parameters)
+    return launch._replace(kernel=kernel, arguments=tuple(arguments), layer=None)

@@ -1,0 +1,1 @@
+"""Profiles and plans, which are plain data. Nothing here needs a driver."""
