@@ -19,7 +19,7 @@ from clbridge.preprocess.resize import LANES, header, macros_for, shortest_row
 from clbridge.preprocess.sources import frame_arguments
 
 _BAND = 32
-_PLACEMENT_WORDS = 18  # As in crops_gpu.cl.
+_PLACEMENT_WORDS = 22  # As in crops_gpu.cl.
 
 
 def plan_crops(recorder: Recorder, spec: TensorFormat, cpu: bool, fmt: FrameFormat) -> None:

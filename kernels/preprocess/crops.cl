@@ -28,7 +28,20 @@ typedef struct {
 
 // One axis of one crop: `source` pixels from `origin` are resized to `target`, and the first
 // `skipped` of those are cut off.
-typedef struct { int origin, source, target, skipped, backwards, enlarging; } span;
+typedef struct {
+    int origin, source, target, skipped, backwards, enlarging;
+    // Dividing for these where the pixels are made would halve the SIMD width on Intel's GPUs.
+    float scale, per_filter_width;
+} span;
+
+INLINE float filter_width(float scale) { return ANTIALIAS ? GREATER(scale, 1.0f) : 1.0f; }
+
+INLINE span span_of(int origin, int source, int target, int skipped, int backwards, int enlarging)
+{
+    const float scale = (float)source / target;
+    return (span){origin, source, target, skipped, backwards, enlarging,
+                  scale, 1.0f / filter_width(scale)};
+}
 
 // round(length * (a / b)); or with `divides`, round(length / (b / a)).
 INLINE int scaled(int length, int a, int b, bool divides)
@@ -88,12 +101,9 @@ INLINE void open_crop(global const crop_plan *p, float4 box, rectangle *content,
     const int2 skipped = p->transposed ? (start - at).yx : start - at;
     target = p->transposed ? target.yx : target;
     const int enlarging = target.x > source.x || target.y > source.y;
-    *x = (span){corner.x, source.x, target.x, skipped.x, p->backwards_x, enlarging};
-    *y = (span){corner.y, source.y, target.y, skipped.y, p->backwards_y, enlarging};
+    *x = span_of(corner.x, source.x, target.x, skipped.x, p->backwards_x, enlarging);
+    *y = span_of(corner.y, source.y, target.y, skipped.y, p->backwards_y, enlarging);
 }
-
-INLINE float scale_of(span s) { return (float)s.source / s.target; }
-INLINE float filter_width(span s) { return ANTIALIAS ? GREATER(scale_of(s), 1.0f) : 1.0f; }
 
 INLINE int tap_count(span s)
 {
@@ -101,7 +111,7 @@ INLINE int tap_count(span s)
         return 1;
     if (FILTER == AREA)
         return s.enlarging && !ANTIALIAS ? 2 : (s.source - 1) / s.target + 2;
-    return ANTIALIAS ? (int)(2 * FILTER * filter_width(s)) + 1 : 2 * FILTER;
+    return ANTIALIAS ? (int)(2 * FILTER * filter_width(s.scale)) + 1 : 2 * FILTER;
 }
 
 INLINE int opencv_nearest(span s, int i)
@@ -175,7 +185,7 @@ INLINE int first_tap(span s, int result, float *phase)
     }
     // Phase is the distance from the result's centre to the first tap. A float finds that tap,
     // and the exact remainder keeps the distance precise however far out it is.
-    const int start = (int)floor((i + 0.5f) * scale_of(s) + 0.5f - FILTER * filter_width(s));
+    const int start = (int)floor((i + 0.5f) * s.scale + 0.5f - FILTER * filter_width(s.scale));
     *phase = ((2L * start + 1) * s.target - (2L * i + 1) * s.source) / (2.0f * s.target);
     return start;
 }
@@ -191,10 +201,10 @@ INLINE real tap_weight(span s, integer start, real phase, int tap)
     } else if (FILTER == AREA && s.enlarging) {
         weight = tap ? phase : 1.0f - phase;
     } else if (FILTER == AREA) {
-        const real right = phase + scale_of(s);
+        const real right = phase + s.scale;
         weight = limit(LESSER(k + 1.0f, right) - GREATER(k, phase), 0.0f, 1.0f);
     } else {
-        const real signed_distance = (phase + k) * (1.0f / filter_width(s));
+        const real signed_distance = (phase + k) * (ANTIALIAS ? s.per_filter_width : 1.0f);
         const real d = GREATER(signed_distance, -signed_distance);
         const float a = ANTIALIAS ? -0.5f : -0.75f;
         if (FILTER == LINEAR)

@@ -104,6 +104,20 @@ INLINE real evaluate(linear_form form, real u, float v)
     return form.u * u + (form.v * v + form.one);
 }
 
+// x / w. Intel's GPUs round a division correctly in so much code that two of them halve the SIMD
+// width. So both coordinates share one reciprocal, and Markstein's correction by the exact
+// remainder gives the same bits as dividing.
+INLINE real quotient(real x, real w)
+{
+#if LANES == 1
+    const float reciprocal = 1.0f / w, rough = x * reciprocal;
+    const float close = fma(fma(-rough, w, x), reciprocal, rough);
+    return fma(fma(-close, w, x), reciprocal, close);
+#else
+    return x / w;
+#endif
+}
+
 // Where the tensor's pixels from (u, v) on look, and whether they see any of the frame.
 typedef struct {
     taps x, y;
@@ -113,8 +127,8 @@ typedef struct {
 INLINE sight look(global const warp_plan *p, const inverse *m, int u, int v)
 {
     const real columns = to_real(u + LANE_IDS), w = evaluate(m->w, columns, v);
-    const taps x = taps_at(evaluate(m->x, columns, v) / w, m->origin_x, p->left, p->right);
-    const taps y = taps_at(evaluate(m->y, columns, v) / w, m->origin_y, p->top, p->bottom);
+    const taps x = taps_at(quotient(evaluate(m->x, columns, v), w), m->origin_x, p->left, p->right);
+    const taps y = taps_at(quotient(evaluate(m->y, columns, v), w), m->origin_y, p->top, p->bottom);
     return (sight){x, y, (w > 0.0f) & x.reached & y.reached};
 }
 
