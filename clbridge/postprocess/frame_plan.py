@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from dataclasses import dataclass
 
 import numpy as np
@@ -32,8 +33,9 @@ class FramePlan:
     geometry: Geometry
     table: Constant
     macros: dict[str, int]
-    #: How many blocks of pixels that share their chroma are written, across and down.
-    blocks: tuple[int, int]
+    #: How many runs are written, across and down. A run is one or more of the blocks of pixels that
+    #: share their chroma.
+    runs: tuple[int, int]
     #: The frame's components, in the order in which the kernel takes them.
     components: tuple[Component, ...]
     #: Whether the kernel takes the tensor's channels in reverse.
@@ -65,11 +67,22 @@ def frame_plan(
     x, y = _filters(spec, geometry, sources, [columns, rows])
     swapped = ORIENTATIONS[geometry.orientation][0]
     length, stride = size[swapped], strides[2 - swapped]
-    unscaled = x.count == y.count == 1 and (np.diff(x.start) == 1).all()
-    unscaled = cpu and unscaled and stride == dtype.itemsize and len(columns) >= _LANES
-    x, y = _in_blocks(x, columns, across, _LANES * across), _in_blocks(y, rows, down, down)
+    right = columns.stop
+    if right == fmt.width and first.plane == last.plane:
+        right = round_up(right, across)  # The last pair of an odd row has a spare luma.
+    unrolled = x.count if x.count == y.count <= 2 else 0
+    unscaled = unrolled == 1 and bool((np.diff(x.start) == 1).all()) and len(columns) >= _LANES
+    if right > columns.stop and not cpu:  # A run would read a pixel for the spare luma too.
+        unscaled = False
+    channels_last = (channels, strides[0], stride) == (3, dtype.itemsize, 3 * dtype.itemsize)
+    interleaved = unscaled and channels_last and not cpu
+    unscaled = interleaved or (unscaled and stride == dtype.itemsize)
+    run = across if cpu else _run_length(first.step, across, dtype, unrolled, unscaled)
+    x, y = _in_blocks(x, columns, run, _LANES * across), _in_blocks(y, rows, down, down)
     kept, strip = _kept_rows(y, down, channels) if cpu else (0, 0)
     span = int(np.ptp(x.start.reshape(-1, 8), axis=1).max()) + x.count
+    order = _memory_order(pixels)
+    reverses = (spec is not None and spec.channels == "bgr") != (order[0] == 2)
     macros = {
         "LANES": _LANES if cpu else 1,
         "COMPONENTS": len(pixels.components),
@@ -82,18 +95,16 @@ def frame_plan(
         "FLOATING": pixels.floating,
         "CHANNELS": channels,
         "KIND": KINDS.index(dtype),
-        "TAPS": x.count if x.count == y.count <= 2 else 0,
+        "TAPS": unrolled,
         "WINDOWS": pictures.windows(dtype, length, stride, span) if cpu else 0,
         "UNSCALED": unscaled,
+        "INTERLEAVED": interleaved,
+        "REVERSED": interleaved and reverses,
         "KEEPS": kept > 0,
+        "RUN": run,
     }
 
-    right = columns.stop
-    if right == fmt.width and first.plane == last.plane:
-        right = round_up(right, across)  # The last pair of an odd row has a spare luma.
     sizes = [columns.start, rows.start, right, rows.stop, length, kept, strip or len(x.start)]
-    order = _memory_order(pixels)
-    reverses = (spec is not None and spec.channels == "bgr") != (order[0] == 2)
     axes, tables = pack_taps([x, y], _HEADER_WORDS)
     colours = _colours(spec, fmt, channels, order, reverses)
     header = np.concatenate([sizes, [pixels.unused_bits], axes, as_words(colours)])
@@ -102,7 +113,7 @@ def frame_plan(
         geometry,
         Constant(table.astype(np.int32)),
         macros,
-        (ceil_div(right, across) - columns.start // across, len(y.start) // down),
+        (ceil_div(right, run) - columns.start // run, len(y.start) // down),
         tuple(pixels.components[index] for index in order),
         reverses,
         (len(columns), len(rows)) == (fmt.width, fmt.height),
@@ -147,6 +158,15 @@ def _filters(
         ).moved(source.start)
         filters.append(Taps(found.start[::-1], found.weights[::-1]) if mirrored else found)
     return filters
+
+
+def _run_length(step: int, across: int, dtype: np.dtype, unrolled: int, unscaled: bool) -> int:
+    """How many pixels of a row a GPU's work item makes, if each takes ``step`` bytes of a plane."""
+    filling = 16 // math.gcd(step, 16)  # The fewest that fill whole stores of 16 bytes.
+    if unscaled:
+        return max(filling, 16 // dtype.itemsize)
+    # A filter loads single values, and a longer run spreads each load over more cache lines.
+    return max(min(filling, 4) if unrolled else 1, across)
 
 
 def _in_blocks(found: Taps, target: range, block: int, step: int) -> Taps:

@@ -139,11 +139,9 @@ def _write(
         components[f"c{number}"] = _Component(plane, plane.offset + component.at, plane.strides[0])
     # Use enough bands to balance a CPU's cores, but no more: each band filters its first rows
     # again.
-    bands = max(1, min(plan.blocks[1] // 8, 8 * recorder.profile.compute_units))
+    bands = max(1, min(plan.runs[1] // 8, 8 * recorder.profile.compute_units))
     launch = (
-        ((bands,), (1,))
-        if plan.macros["LANES"] > 1
-        else (plan.blocks, recorder.profile.pixel_group)
+        ((bands,), (1,)) if plan.macros["LANES"] > 1 else (plan.runs, recorder.profile.pixel_group)
     )
     recorder.launch(
         kernel,

@@ -63,9 +63,13 @@ def _choose_kernel(
     profile: Profile, spec: TensorFormat, cpu: bool, fmt: FrameFormat, source: Macros
 ) -> _Choice:
     resolved = resize_plan(spec, fmt)
-    constants: dict[str, Any] = {"table": Constant(_table(resolved, fmt))}
     x = _padded(resolved.x)
+    width, height = resolved.geometry.tensor_size
+    # With more taps, loads far outnumber stores, and runs would spread each over more cache lines.
+    few_taps = max(x.count, resolved.y.count) <= 2
+    pixels = run_length(spec, width) if few_taps and not cpu else 1
     cpu = cpu and not source and shortest_row(fmt) >= 4
+    constants: dict[str, Any] = {"table": Constant(_table(resolved, fmt, cpu))}
     macros = macros_for(pixels_of(fmt), spec, source) | {"LANES": LANES if cpu else 1}
     if cpu and (run := _separable_run(resolved, x, fmt)):
         file, constants["run"] = "preprocess/separable.cl", run
@@ -76,9 +80,13 @@ def _choose_kernel(
         macros["TAPS_Y"] = x.count if resolved.y.count == x.count <= 2 else 0
         macros["TILED"] = cpu and resolved.transposed
         macros["WINDOWS"] = _windows(fmt, *_spans(x, LANES // 2)) if cpu else 0
+    if pixels > 1:
+        unscaled = x.count == resolved.y.count == 1 and (np.diff(resolved.x.start) == 1).all()
+        macros |= {"RUN": pixels, "TRANSPOSED": resolved.transposed}
+        macros["UNSCALED"] = unscaled and not resolved.transposed
     kernel = programs.program(profile, file, macros)["preprocess"]
     if not cpu:
-        return _Choice(kernel, resolved.geometry.tensor_size, profile.pixel_group, constants)
+        return _Choice(kernel, (width // pixels, height), profile.pixel_group, constants)
     bands = _band_count(profile, len(resolved.y.start), resolved.transposed)
     return _Choice(kernel, (bands,), (1,), constants)
 
@@ -108,16 +116,31 @@ def macros_for(pixels: PixelFormat, spec: TensorFormat, source: Macros) -> dict[
     }
 
 
-def _padded(taps: Taps) -> Taps:
-    """Repeat the last result's taps, to fill a whole number of vectors."""
-    index = np.minimum(np.arange(round_up(len(taps.start), LANES)), len(taps.start) - 1)
+def run_length(spec: TensorFormat, width: int) -> int:
+    """How many neighbouring pixels a GPU's work item makes, if every row holds whole runs.
+
+    They fill 16 bytes of a channel. Bytes stop at 8, as more pixels would take too many registers.
+    """
+    pixels = 4 if spec.dtype == "float32" else 8
+    return pixels if width % pixels == 0 else 1
+
+
+def _padded(taps: Taps, before: int = 0, length: int = 0) -> Taps:
+    """Repeat the taps at either end, to fill ``length`` and a whole number of vectors."""
+    results = len(taps.start)
+    index = np.clip(np.arange(round_up(max(results, length), LANES)) - before, 0, results - 1)
     return Taps(taps.start[index], taps.weights[index])
 
 
-def _table(plan: ResizePlan, fmt: FrameFormat) -> NDArray[np.int32]:
-    """The plan as plan.cl reads it."""
-    axes, tables = pack_taps([_padded(plan.x), _padded(plan.y)], _HEADER_WORDS)
-    sizes = [fmt.width, *plan.geometry.tensor_size, plan.transposed, *visible(plan.geometry)]
+def _table(plan: ResizePlan, fmt: FrameFormat, cpu: bool) -> NDArray[np.int32]:
+    """The plan as plan.cl reads it. A GPU's tables cover the tensor's padding too."""
+    size, content = plan.geometry.tensor_size, visible(plan.geometry)
+    filters = [
+        _padded(taps) if cpu else _padded(taps, content[along], size[along])
+        for taps, along in ((plan.x, int(plan.transposed)), (plan.y, int(not plan.transposed)))
+    ]
+    axes, tables = pack_taps(filters, _HEADER_WORDS)
+    sizes = [fmt.width, *size, plan.transposed, *content]
     return np.concatenate([header(sizes, plan.colours, axes), *tables])
 
 

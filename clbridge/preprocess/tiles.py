@@ -13,7 +13,7 @@ from clbridge.plans.commands import Constant
 from clbridge.plans.layout import check_disjoint
 from clbridge.plans.recorder import Recorder
 from clbridge.preprocess.plan import colour_transform
-from clbridge.preprocess.resize import LANES, header, macros_for, shortest_row
+from clbridge.preprocess.resize import LANES, header, macros_for, run_length, shortest_row
 from clbridge.preprocess.sources import frame_arguments
 
 _BAND = 16
@@ -25,13 +25,16 @@ def plan_tiles(recorder: Recorder, spec: TensorFormat, cpu: bool, fmt: FrameForm
     corners, size = recorder.input("corners"), (spec.width, spec.height)
     n = corners.shape[0]
     tiles = recorder.result("tiles", tensor_shape(spec, n, size), np.dtype(spec.dtype))
+    run = 1 if cpu else run_length(spec, spec.width)
     cpu = cpu and not source and shortest_row(fmt) >= 4
     macros = macros_for(pixels_of(fmt), spec, source) | {"LANES": LANES if cpu else 1}
+    if run > 1:
+        macros |= {"RUN": run, "TRANSPOSED": ORIENTATIONS[fmt.orientation][0]}
     kernel = recorder.program("preprocess/tiles.cl", macros)["cut_tiles"]
     grid, group = (
         ((ceil_div(max(size), _BAND), 1, n), (1, 1, 1))
         if cpu
-        else ((*size, n), (*recorder.profile.pixel_group, 1))
+        else ((spec.width // run, spec.height, n), (*recorder.profile.pixel_group, 1))
     )
     table = _table(spec, fmt)
     recorder.launch(kernel, grid, group, table=table, out=tiles, corners=corners, **frame)

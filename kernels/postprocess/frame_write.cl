@@ -7,13 +7,20 @@
 // SUB_X, SUB_Y  1 where the others have half as many columns or rows as the first
 // SAMPLE_BYTES  1, 2 or 4
 // FLOATING      whether the samples are half or float
+// RUN           on a GPU, the pixels of a row that a work item makes: one block's or several
 
 #include "common/halves.cl"
 #include "common/parameters.cl"
+#include "common/runs.cl"
 
 // The pixels of a block, which share their chroma.
 #define ACROSS (1 << SUB_X)
 #define DOWN (1 << SUB_Y)
+
+#ifndef RUN
+#define RUN ACROSS
+#endif
+#define RUN_BLOCKS (RUN / ACROSS)
 
 #define HAS_ALPHA (COMPONENTS == 3 && !YUV && STEP0 == 4 * SAMPLE_BYTES)
 
@@ -77,9 +84,76 @@ INLINE void write_others(const frame *f, int x, int y, uint second, uint third)
 
 #if LANES == 1
 
+// The samples of a block that lie together, in the plane that has its second component.
+#define SHARED (STEP1 / SAMPLE_BYTES)
+
+// Where those samples start. In YUY2 a luma sample is first, and in UYVY a chroma sample.
+INLINE global uchar *shared_at(const frame *f, int x, int y)
+{
+    global uchar *first = sample_at(f, 0, x, y), *second = sample_at(f, 1, x, y);
+    return STEP0 == SAMPLE_BYTES ? second : !YUV || f->data[0] < f->data[1] ? first : second;
+}
+
+INLINE void interleave(const frame *f, const blocks *bits, uint samples[SHARED])
+{
+#if STEP0 == SAMPLE_BYTES
+    const uint order[] = {bits->second, bits->third};
+#elif YUV
+    const uint a = bits->first[0][0], b = bits->second, c = bits->first[0][1], d = bits->third;
+    const bool swap = f->data[0] > f->data[1];
+    const uint order[] = {swap ? b : a, swap ? a : b, swap ? d : c, swap ? c : d};
+#else
+    const uint order[] = {bits->first[0][0], bits->second, bits->third, OPAQUE};
+#endif
+#pragma unroll
+    for (int i = 0; i < SHARED; i++)
+        samples[i] = order[i];
+}
+
+// Whether write_run() can start at every multiple of RUN pixels.
+INLINE bool has_aligned_runs(const frame *f)
+{
+    const int size = RUN_BLOCKS * STEP1;
+    return (STEP0 > SAMPLE_BYTES || is_aligned(f->data[0], f->pitch[0], RUN * STEP0))
+           && (COMPONENTS == 1 || is_aligned(shared_at(f, 0, 0), f->pitch[1], size))
+           && (COMPONENTS == 1 || SHARED > 1 || is_aligned(f->data[2], f->pitch[2], size));
+}
+
+// The run of blocks from pixel (x, y) on, all of whose pixels are wanted.
+INLINE void write_run(const frame *f, int x, int y, const blocks bits[RUN_BLOCKS])
+{
+    uint samples[RUN * SHARED];
+#if STEP0 == SAMPLE_BYTES
+#pragma unroll
+    for (int dy = 0; dy < DOWN; dy++) {
+#pragma unroll
+        for (int i = 0; i < RUN; i++)
+            samples[i] = bits[i / ACROSS].first[dy][i % ACROSS];
+        store_run(sample_at(f, 0, x, y + dy), samples, RUN, SAMPLE_BYTES);
+    }
+#endif
+#if COMPONENTS == 3
+#pragma unroll
+    for (int i = 0; i < RUN_BLOCKS; i++)
+        interleave(f, bits + i, samples + i * SHARED);
+    store_run(shared_at(f, x, y), samples, RUN_BLOCKS * SHARED, SAMPLE_BYTES);
+#endif
+#if COMPONENTS == 3 && SHARED == 1
+#pragma unroll
+    for (int i = 0; i < RUN_BLOCKS; i++)
+        samples[i] = bits[i].third;
+    store_run(sample_at(f, 2, x, y), samples, RUN_BLOCKS, SAMPLE_BYTES);
+#endif
+}
+
 // The block whose first pixel is (x, y).
 INLINE void write_blocks(const frame *f, int x, int y, const blocks *bits)
 {
+    if (RUN_BLOCKS == 1 && STEP0 > SAMPLE_BYTES && has_aligned_runs(f) && is_wanted(f, x, y)
+        && is_wanted(f, x + SUB_X, y)) {  // Then all of a packed block's samples are one run.
+        write_run(f, x, y, bits);
+        return;
+    }
 #pragma unroll
     for (int i = 0; i < DOWN * ACROSS; i++)
         if (is_wanted(f, x + i % ACROSS, y + i / ACROSS))

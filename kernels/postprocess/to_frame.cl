@@ -1,11 +1,13 @@
 // A model's picture into a frame. A step makes LANES blocks of pixels that share their chroma.
 //
-// CHANNELS  of the tensor: 1 or 3
-// KIND      of the tensor, as for read_kind()
-// TAPS      on both axes if they are as many and few, so that their loops unroll; otherwise 0
-// WINDOWS   as for read_columns()
-// UNSCALED  on a CPU, whether the tensor's rows are contiguous and need no filter
-// KEEPS     on a CPU, whether to keep filtered rows of the tensor for the next rows of the frame
+// CHANNELS     of the tensor: 1 or 3
+// KIND         of the tensor, as for read_kind()
+// TAPS         on both axes if they are as many and few, so that their loops unroll; otherwise 0
+// WINDOWS      as for read_columns()
+// UNSCALED     whether the tensor's rows are contiguous and need no filter
+// INTERLEAVED  on a GPU, whether such a row has all the channels, as in NHWC
+// REVERSED     whether those channels lie in it from last to first
+// KEEPS        on a CPU, whether to keep filtered rows of the tensor for the next rows of the frame
 
 #include "postprocess/frame_write.cl"
 #include "postprocess/picture.cl"
@@ -14,7 +16,7 @@
 #define KEPT_FLOATS 18432
 #define KEPT_ROWS 32
 
-// An axis has `count` taps for each of `length` pixels, from the start of the first block on.
+// An axis has `count` taps for each of `length` pixels, from the start of the first run on.
 typedef struct { int count, length, start, weights; } axis;
 
 typedef struct {
@@ -57,27 +59,64 @@ INLINE real to_level(const plan *p, int channel, real raw)
     return in_range(p, FLOATING ? (level == level ? level : (real)0.0f) : level);
 }
 
-// The pixels from `u` on, from one row of the tensor.
-INLINE void filter_across(const plan *p, const picture *in, int row, int u, real *value)
+#define VALUE_BYTES (KIND ? 2 : 4)
+
+#if UNSCALED && LANES == 1
+
+#define PIXEL_BYTES (INTERLEAVED ? CHANNELS * VALUE_BYTES : VALUE_BYTES)
+
+// The first byte of the run that has a channel from a column on.
+INLINE global const uchar *run_at(const picture *in, int channel, int row, int column)
+{
+    const int first = !INTERLEAVED ? channel : REVERSED ? CHANNELS - 1 : 0;
+    return in->data + first * in->strides.s1 + row * in->strides.s2 + (long)column * PIXEL_BYTES;
+}
+
+// Whether read_from_run() can start at this column, and at every RUN columns from there.
+INLINE bool starts_run(const picture *in, int column)
+{
+    const long planes = INTERLEAVED || CHANNELS == 1 ? 0 : in->strides.s1;
+    return is_aligned(run_at(in, 0, 0, column), in->strides.s2 | planes, RUN * PIXEL_BYTES);
+}
+
+// A channel of the pixel at `place` in the run from `column` on.
+INLINE float read_from_run(const picture *in, int channel, int row, int column, int place)
+{
+    const int in_pixel = !INTERLEAVED ? 0 : REVERSED ? CHANNELS - 1 - channel : channel;
+    const uint bits = load_from_run(run_at(in, channel, row, column), RUN * PIXEL_BYTES,
+                                    place * PIXEL_BYTES + in_pixel * VALUE_BYTES, VALUE_BYTES);
+    return KIND ? from_half(bits) : as_float(bits);
+}
+
+#endif
+
+// The pixels from `u` on, from one row of the tensor. `place` is as for load_starts().
+INLINE void filter_across(const plan *p, const picture *in, int row, int u, int place, real *value)
 {
     global const uchar *data = in->data + row * in->strides.s2;
     global const int *column = in->words + p->x.start + u;
-#if UNSCALED || (KEEPS && WINDOWS)
+#if LANES == 16 && (UNSCALED || (KEEPS && WINDOWS))
 #pragma unroll
     for (int k = 0; k < CHANNELS; k++)
         fetch_ahead(data + in->strides.s2 + k * in->strides.s1 + column[0] * in->strides.s3);
 #endif
-#if UNSCALED
-    if (column[15] == column[0] + 15) {  // Not so at an edge, where the last column repeats.
-        const int size = KIND ? 2 : 4;
-        data += (long)column[0] * size;
+#if UNSCALED && LANES == 1
+    if (place != ALONE) {
 #pragma unroll
         for (int k = 0; k < CHANNELS; k++)
-            value[k] = to_level(p, k, read_run(data + k * in->strides.s1, size, KIND, 16));
+            value[k] = to_level(p, k, read_from_run(in, k, row, column[-place], place));
+        return;
+    }
+#elif UNSCALED
+    if (column[15] == column[0] + 15) {  // Not so at an edge, where the last column repeats.
+        data += (long)column[0] * VALUE_BYTES;
+#pragma unroll
+        for (int k = 0; k < CHANNELS; k++)
+            value[k] = to_level(p, k, read_run(data + k * in->strides.s1, VALUE_BYTES, KIND, 16));
         return;
     }
 #endif
-    const integer columns = load_lanes(column);
+    const integer columns = load_starts(column, place, RUN);
     const int2 first = WINDOWS ? (int2)(LESSER(column[0], column[7]), LESSER(column[8], column[15]))
                                : (int2)0;
 #pragma unroll
@@ -89,7 +128,8 @@ INLINE void filter_across(const plan *p, const picture *in, int row, int u, real
 #pragma unroll 1
 #endif
     for (int i = 0; i < (TAPS ? TAPS : p->x.count); i++) {
-        const real weight = load_lanes(in->weights + p->x.weights + i * p->x.length + u);
+        const real weight =
+            load_weights(in->weights + p->x.weights + i * p->x.length + u, place, RUN);
 #pragma unroll
         for (int k = 0; k < CHANNELS; k++) {
             const real level =
@@ -115,7 +155,7 @@ INLINE void keep_rows(const plan *p, const picture *in, int v, int end, kept_row
             real *to = kept->lines + at;
             for (int u = kept->begin; u < end; u += LANES, to += CHANNELS) {
                 real value[CHANNELS];
-                filter_across(p, in, row, u, value);
+                filter_across(p, in, row, u, ALONE, value);
 #pragma unroll
                 for (int k = 0; k < CHANNELS; k++)
                     to[k] = value[k];
@@ -126,7 +166,7 @@ INLINE void keep_rows(const plan *p, const picture *in, int v, int end, kept_row
 
 // The levels of the pixels from `u` on, in row `dy` of the blocks that start at row `v`.
 INLINE void filter(const plan *p, const picture *in, const kept_rows *kept, int u, int v, int dy,
-                   real *value)
+                   int place, real *value)
 {
 #pragma unroll
     for (int k = 0; k < CHANNELS; k++)
@@ -142,7 +182,7 @@ INLINE void filter(const plan *p, const picture *in, const kept_rows *kept, int 
             kept->lines + kept->at[dy][j] + (uint)(u - kept->begin) / LANES * CHANNELS;
 #else
         real row[CHANNELS];
-        filter_across(p, in, in->words[p->y.start + v + dy] + j, u, row);
+        filter_across(p, in, in->words[p->y.start + v + dy] + j, u, place, row);
 #endif
         const float weight = in->weights[p->y.weights + j * p->y.length + v + dy];
 #pragma unroll
@@ -186,19 +226,20 @@ INLINE real sum_across(real left, real right)
 #endif
 }
 
-// One step, `u` and `v` pixels from the start of the first block.
-INLINE void make_blocks(const plan *p, const picture *in, const kept_rows *kept, const frame *f,
-                        int u, int v)
+// The samples of one step, `u` and `v` pixels from the start of the first run. `place` is that of
+// its first pixel.
+INLINE void encode_blocks(const plan *p, const picture *in, const kept_rows *kept, int u, int v,
+                          int place, blocks *bits)
 {
-    blocks bits;
     real mean[CHANNELS];
 #pragma unroll
     for (int dy = 0; dy < DOWN; dy++) {
         real levels[ACROSS][CHANNELS];
 #pragma unroll
         for (int dx = 0; dx < ACROSS; dx++) {
-            filter(p, in, kept, u + dx * LANES, v, dy, levels[dx]);
-            bits.first[dy][dx] = component(p, 0, levels[dx]);
+            filter(p, in, kept, u + dx * LANES, v, dy, place == ALONE ? ALONE : place + dx,
+                   levels[dx]);
+            bits->first[dy][dx] = component(p, 0, levels[dx]);
         }
 #pragma unroll
         for (int k = 0; k < CHANNELS; k++) {
@@ -206,12 +247,48 @@ INLINE void make_blocks(const plan *p, const picture *in, const kept_rows *kept,
             mean[k] = dy ? mean[k] + share : share;
         }
     }
-    bits.second = COMPONENTS == 3 ? component(p, 1, mean) : 0;
-    bits.third = COMPONENTS == 3 ? component(p, 2, mean) : 0;
-    write_blocks(f, (p->left & -ACROSS) + u, (p->top & -DOWN) + v, &bits);
+    bits->second = COMPONENTS == 3 ? component(p, 1, mean) : 0;
+    bits->third = COMPONENTS == 3 ? component(p, 2, mean) : 0;
 }
 
-// On a GPU, a work item has one block. On a CPU it has a band of rows, which it takes in strips.
+INLINE void make_blocks(const plan *p, const picture *in, const kept_rows *kept, const frame *f,
+                        int u, int v)
+{
+    blocks bits;
+    encode_blocks(p, in, kept, u, v, ALONE, &bits);
+    write_blocks(f, (p->left & -RUN) + u, (p->top & -DOWN) + v, &bits);
+}
+
+#if LANES == 1
+
+INLINE void make_run(const plan *p, const picture *in, const frame *f, int u, int v)
+{
+    blocks bits[RUN_BLOCKS];
+    UNROLL(i, RUN_BLOCKS, encode_blocks(p, in, 0, u + i * ACROSS, v, i * ACROSS, bits + i));
+    write_run(f, (p->left & -RUN) + u, (p->top & -DOWN) + v, bits);
+}
+
+// The share of one of a row's work items, which are as many as its runs. The blocks that are in no
+// whole and aligned run are dealt out in turn, so that their narrow accesses coalesce.
+INLINE void make_share(const plan *p, const picture *in, const frame *f, int item, int items, int v)
+{
+    const int left = p->left & (RUN - 1), right = p->right - (p->left & -RUN);
+    const int y = (p->top & -DOWN) + v, begin = left ? RUN : 0;
+    bool wide = RUN_BLOCKS > 1 && y >= p->top && y + DOWN <= p->bottom && has_aligned_runs(f);
+#if UNSCALED
+    wide = wide && starts_run(in, in->words[p->x.start + left] - left);
+#endif
+    const int in_runs = wide ? GREATER((right & -RUN) - begin, 0) : 0;
+    if (item * RUN < in_runs)
+        make_run(p, in, f, begin + item * RUN, v);
+#pragma unroll 1
+    for (int u = (left & -ACROSS) + item * ACROSS; u < right - in_runs; u += items * ACROSS)
+        make_blocks(p, in, 0, f, u < begin ? u : u + in_runs, v);
+}
+
+#endif
+
+// On a GPU, a work item has one run. On a CPU it has a band of rows, which it takes in strips.
 #if LANES == 16  // Or Intel's compiler spends a second on vectorising it across work items too.
 __attribute__((vec_type_hint(float16), reqd_work_group_size(1, 1, 1)))
 #endif
@@ -222,11 +299,11 @@ kernel void to_frame(global const plan *restrict table, VIEW(tensor), int image,
     const picture in = {address(tensor, image, 0, 0, 0), tensor.strides,
                         (global const int *)table, (global const float *)table};
     const frame f = FRAME(p->left, p->top, p->right, p->bottom);
-    const int columns = p->right - (p->left & -ACROSS), rows = p->bottom - (p->top & -DOWN);
+    const int columns = p->right - (p->left & -RUN), rows = p->bottom - (p->top & -DOWN);
 #if LANES == 1
-    const int u = work_id(0) * ACROSS, v = work_id(1) * DOWN;
-    if (u < columns && v < rows)
-        make_blocks(p, &in, 0, &f, u, v);
+    const int item = work_id(0), items = (columns + RUN - 1) / RUN, v = work_id(1) * DOWN;
+    if (item < items && v < rows)
+        make_share(p, &in, &f, item, items, v);
 #else
     const int total = (rows + SUB_Y) >> SUB_Y, bands = get_global_size(0);
     const int top = (long)total * get_global_id(0) / bands * DOWN;

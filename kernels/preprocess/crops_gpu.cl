@@ -52,7 +52,7 @@ kernel void crops(global const crop_plan *table, OUTPUT(out), FRAME_PARAMETERS,
     canvas c = canvas_at(table, FIRST(element, out), n);
     c.content = box->content;
     int u, v;
-    if (find_result(&c, &u, &v)) {
+    if (find_result(&c, work_id(0), work_id(1), &u, &v)) {
         lines += first_line(table, n);
         const line column = lines[u], row = lines[count_u(&c) + v];
         const colour value =

@@ -20,6 +20,7 @@
 #include "common/gather.cl"
 #include "common/halves.cl"
 #include "common/parameters.cl"
+#include "common/runs.cl"
 
 typedef struct { real r, g, b; } colour;
 
@@ -193,6 +194,65 @@ INLINE colour decoded(const frame *f, real c0, real c1, real c2)
 #endif
 }
 
+#if IMAGE
+
+INLINE bool has_aligned_pixels(const frame *f) { return true; }
+
+#elif LANES == 1
+
+// Packed RGB is loaded from its first source alone. Samples of more than a byte lie in their order.
+#define PACKED_RGB (COMPONENTS == 3 && !YUV && STEP0 > SAMPLE_BYTES)
+
+// The bytes of a source that `count` pixels take. Runs start at a pixel that starts a unit.
+INLINE int run_bytes(int source, int count)
+{
+    return source ? GREATER(count >> SUB_X, 1) * STEP1 : count * STEP0;
+}
+
+// Whether read_from_run() can take the `count` pixels from column x on, in any row.
+INLINE bool starts_run(const frame *f, int x, int count)
+{
+    bool aligned = x % (1 << SUB_X) == 0;
+#pragma unroll
+    for (int source = 0; source < (PACKED_RGB ? 1 : SOURCES); source++)
+        aligned &= is_aligned(read_unit(f, source, x, 0, (int2)0, 0), f->pitch[source],
+                              run_bytes(source, count));
+    return aligned;
+}
+
+// Whether it can take any single pixel. The host sees to it that samples are aligned.
+INLINE bool has_aligned_pixels(const frame *f)
+{
+    return ACCESS_BYTES(STEP1) == SAMPLE_BYTES || starts_run(f, 0, 1);
+}
+
+INLINE float component_from_run(const frame *f, int index, int at, int x, int y, int count,
+                                int place)
+{
+    const int source = PACKED_RGB ? 0 : LESSER(index, SOURCES - 1);
+    at = PACKED_RGB && SAMPLE_BYTES > 1 ? index * SAMPLE_BYTES : at;
+    at += source ? (place >> SUB_X) * STEP1 : place * STEP0;
+    const uint bits = load_from_run(read_unit(f, source, x, y, (int2)0, 0),
+                                    run_bytes(source, count), at, SAMPLE_BYTES);
+#if SAMPLE_BYTES == 4
+    return as_float(bits);
+#elif FLOATING
+    return from_half(bits);
+#else
+    return bits & SAMPLE_MASK;
+#endif
+}
+
+// The pixel at `place` in the run of `count` from (x, y) on.
+INLINE colour read_from_run(const frame *f, int x, int y, int count, int place)
+{
+    return decoded(f, component_from_run(f, 0, AT0, x, y, count, place),
+                   component_from_run(f, 1, AT1, x, y, count, place),
+                   component_from_run(f, 2, AT2, x, y, count, place));
+}
+
+#endif
+
 // The pixels at columns x of row y. `first` and `windows` are as for gather().
 FRAME_INLINE colour read_pixels(TAKE_FRAME, integer x, int y, int2 first, int windows)
 {
@@ -203,6 +263,10 @@ FRAME_INLINE colour read_pixels(TAKE_FRAME, integer x, int y, int2 first, int wi
     return decoded(f, c0, read_sample(source1_data, f, SOURCES > 1, AT1, x, y),
                    read_sample(source2_data, f, SOURCES - 1, AT2, x, y));
 #else
+#if LANES == 1
+    if (has_aligned_pixels(f))  // Then one load has all the components that share a plane.
+        return read_from_run(f, x, y, 1, 0);
+#endif
     const unit unit0 = read_unit(f, 0, x, y, first, windows);
     const unit unit1 = SOURCES > 1 ? read_unit(f, 1, x, y, first, windows) : unit0;
     const unit unit2 = SOURCES > 2 ? read_unit(f, 2, x, y, first, windows) : unit1;

@@ -2,6 +2,7 @@
 
 #include "preprocess/tensor_write.cl"
 
+// On a GPU, an axis has a result for every pixel of the tensor, even for those of the padding.
 typedef struct {
     int count;    // Taps for each result.
     int length;   // Results, padded with copies of the last to a multiple of 16.

@@ -3,12 +3,17 @@
 // TAPS_X, TAPS_Y  the taps on each axis if they are few, so that their loop unrolls; otherwise 0
 // WINDOWS         as for gather()
 // TILED           on a CPU, for a transposed frame: whether to work in tiles of 16 by 16
+// UNSCALED        on a GPU, whether each row of results is a piece of a row of the frame
 
 #include "preprocess/plan.cl"
+#include "preprocess/run_write.cl"
 
-FRAME_INLINE colour resample(TAKE_FRAME, global const plan *p, axis x, axis y, int u, int v)
+// The results from entry u of the tables along x, and entry v of those along y. `place` is as for
+// load_starts().
+FRAME_INLINE colour resample(TAKE_FRAME, global const plan *p, axis x, axis y, int u, int v,
+                             int place)
 {
-    const integer columns = load_lanes(starts(p, x) + u);
+    const integer columns = load_starts(starts(p, x) + u, place, RUN);
     // The columns run backwards in a mirrored frame.
     global const int *at = starts(p, x) + u;
     const int2 first = LANES == 1 ? (int2)0 : (int2)(LESSER(at[0], at[7]), LESSER(at[8], at[15]));
@@ -29,7 +34,7 @@ FRAME_INLINE colour resample(TAKE_FRAME, global const plan *p, axis x, axis y, i
         for (int i = 0; i < (TAPS_X ? TAPS_X : x.count); i++)
             row =
                 add_weighted(row, read_pixels(GIVE_FRAME(f), columns + i, top + j, first, WINDOWS),
-                             load_lanes(weights(p, x) + i * x.length + u));
+                             load_weights(weights(p, x) + i * x.length + u, place, RUN));
 #endif
         sum = TAPS_Y == 1 ? row : add_weighted(sum, row, (real)weights(p, y)[j * y.length + v]);
     }
@@ -38,13 +43,48 @@ FRAME_INLINE colour resample(TAKE_FRAME, global const plan *p, axis x, axis y, i
 
 #if LANES == 1
 
-// For GPUs: a work item a pixel of the tensor, so that writes coalesce.
+// The run from the tensor's pixel (x, y) on.
+FRAME_INLINE void resample_run(TAKE_FRAME, global const plan *p, int x, int y, colour values[RUN])
+{
+#if UNSCALED && !IMAGE
+    global const int *columns = starts(p, p->x) + x;
+    // The last column repeats where the run reaches into the padding.
+    if (columns[RUN - 1] == columns[0] + RUN - 1 && starts_run(f, columns[0], RUN)) {
+        UNROLL(i, RUN, values[i] = read_from_run(f, columns[0], starts(p, p->y)[y], RUN, i));
+        return;
+    }
+#endif
+#if TRANSPOSED
+    UNROLL(i, RUN, values[i] = resample(GIVE_FRAME(f), p, p->x, p->y, y, x + i, ALONE));
+#else
+    UNROLL(i, RUN, values[i] = resample(GIVE_FRAME(f), p, p->x, p->y, x + i, y, i));
+#endif
+}
+
+// For GPUs: a work item has RUN pixels of the tensor. The tables have entries for the padding too,
+// so that a run's entries are aligned wherever the content starts.
 kernel void preprocess(PLAN_PARAMETERS)
 {
     OPEN_PLAN(p, f, c);
-    int u, v;
-    if (find_result(&c, &u, &v))
-        write_results(&c, u, v, finish(&f, &c, resample(GIVE_FRAME(&f), p, p->x, p->y, u, v)));
+    if (!has_pixels(&c))
+        return;
+    const int y = work_id(1);
+    if (writes_runs(&f, &c)) {
+        const int x = work_id(0) * RUN;
+        colour values[RUN] = {{0.0f}};
+        if (shows_content(&c, x, y, RUN))
+            resample_run(GIVE_FRAME(&f), p, x, y, values);
+        write_run(&f, &c, x, y, values);
+        return;
+    }
+    FOR_EACH_PIXEL(x, &c) {
+        int u, v;
+        if (find_result(&c, x, y, &u, &v)) {
+            const colour value = resample(GIVE_FRAME(&f), p, p->x, p->y, c.transposed ? y : x,
+                                          c.transposed ? x : y, ALONE);
+            write_results(&c, u, v, finish(&f, &c, value));
+        }
+    }
 }
 
 #elif TILED
@@ -75,7 +115,7 @@ kernel void preprocess(PLAN_PARAMETERS)
         for (int u = 0; u < count_u(&c); u += 16) {
             float16 tile[3][16];
             for (int j = 0; j < 16; j++) {
-                const colour value = resample(&f, p, x, y, u, v + j);
+                const colour value = resample(&f, p, x, y, u, v + j, ALONE);
                 tile[0][j] = value.r;
                 tile[1][j] = value.g;
                 tile[2][j] = value.b;
@@ -101,7 +141,7 @@ kernel void preprocess(PLAN_PARAMETERS)
     const axis x = p->x, y = p->y;
     for (int v = band(count_v(&c), 0), last = band(count_v(&c), 1); v < last; v++)
         for (int u = 0; u < count_u(&c); u += LANES)
-            write_results(&c, u, v, finish(&f, &c, resample(&f, p, x, y, u, v)));
+            write_results(&c, u, v, finish(&f, &c, resample(&f, p, x, y, u, v, ALONE)));
     write_padding(&c);
 }
 

@@ -137,10 +137,9 @@ INLINE void write_results(const canvas *c, int u, int v, pixels p)
 
 #if LANES == 1
 
-// Finds the result that this work item's pixel shows, or pads the pixel and returns false.
-INLINE bool find_result(const canvas *c, int *u, int *v)
+// Finds the result that pixel (x, y) shows, or pads the pixel and returns false.
+INLINE bool find_result(const canvas *c, int x, int y, int *u, int *v)
 {
-    const int x = work_id(0), y = work_id(1);
     if (x >= c->width || y >= c->height)
         return false;
     *u = c->transposed ? y - c->content.top : x - c->content.left;

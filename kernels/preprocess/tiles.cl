@@ -1,6 +1,6 @@
 // A batch of tiles from one frame, pixel for pixel. Beyond its edges the frame is mirrored.
 
-#include "preprocess/tensor_write.cl"
+#include "preprocess/run_write.cl"
 
 typedef struct {
     int frame_width, width, height, transposed;
@@ -24,6 +24,23 @@ INLINE int stored_position(int i, int origin, int length, int backwards)
 #define COLUMN(u) stored_position(corner.x + (u), p->roi.left, p->roi.width, p->backwards_x)
 #define ROW(v) stored_position(corner.y + (v), p->roi.top, p->roi.height, p->backwards_y)
 
+#if LANES == 1
+// The run from the tile's pixel (x, y) on.
+FRAME_INLINE void cut_run(TAKE_FRAME, global const tile_plan *p, int2 corner, int x, int y,
+                          colour values[RUN])
+{
+#if !TRANSPOSED && !IMAGE
+    if (COLUMN(x + RUN - 1) == COLUMN(x) + RUN - 1 && starts_run(f, COLUMN(x), RUN)) {
+        const int column = COLUMN(x), row = ROW(y);
+        UNROLL(i, RUN, values[i] = read_from_run(f, column, row, RUN, i));
+        return;
+    }
+#endif
+    UNROLL(i, RUN, values[i] = read_pixels(GIVE_FRAME(f), COLUMN(TRANSPOSED ? y : x + i),
+                                           ROW(TRANSPOSED ? x + i : y), (int2)0, 0));
+}
+#endif
+
 // `corners` has the left and top of each tile, in the upright frame.
 kernel void cut_tiles(global const tile_plan *table, OUTPUT(out), FRAME_PARAMETERS, INPUT(corners))
 {
@@ -35,8 +52,17 @@ kernel void cut_tiles(global const tile_plan *table, OUTPUT(out), FRAME_PARAMETE
     const canvas c = {FIRST(element, out) + n * CHANNELS * p->width * p->height, p->width,
                       p->height, {0, 0, p->width, p->height}, p->transposed, p->encode};
 #if LANES == 1
-    int u, v;
-    if (find_result(&c, &u, &v)) {
+    if (!has_pixels(&c))
+        return;
+    const int y = work_id(1);
+    if (writes_runs(&f, &c)) {
+        colour values[RUN];
+        cut_run(GIVE_FRAME(&f), p, corner, work_id(0) * RUN, y, values);
+        write_run(&f, &c, work_id(0) * RUN, y, values);
+        return;
+    }
+    FOR_EACH_PIXEL(x, &c) {
+        const int u = c.transposed ? y : x, v = c.transposed ? x : y;
         const colour value = read_pixels(GIVE_FRAME(&f), COLUMN(u), ROW(v), (int2)0, 0);
         write_results(&c, u, v, finish(&f, &c, value));
     }

@@ -21,7 +21,7 @@ kernel void warps(global const warp_plan *restrict table, OUTPUT(out), FRAME_PAR
     const frame f = FRAME(table->frame_width, table->decode);
     const canvas c = canvas_at(table, FIRST(element, out), n);
     int u, v;
-    if (find_result(&c, &u, &v)) {
+    if (find_result(&c, work_id(0), work_id(1), &u, &v)) {
         const inverse m = inverses[n];
         write_results(&c, u, v, warp_pixels(GIVE_FRAME(&f), table, &c, look(table, &m, u, v)));
     }
