@@ -196,7 +196,7 @@ def test_many_sizes_share_few_programs_and_the_caches_are_bounded(queue):
         buffer_of(queue, np.zeros(3 * 900**2, "u1")),
     )
     before = programs.build.cache_info().misses
-    for width, height in np.random.default_rng(0).integers(20, 900, (MAX_PLANS // 2 + 20, 2)):
+    for width, height in np.random.default_rng(0).integers(20, 900, (MAX_PLANS + 20, 2)):
         preprocess(source, cb.FrameFormat("rgb", width, height))
     assert programs.build.cache_info().misses - before <= 8
     assert programs.build.cache_info().maxsize == programs.MAX_PROGRAMS

@@ -79,7 +79,7 @@ def main(options: argparse.Namespace, say: Callable[..., None]) -> int:
 
 
 def _say_verdicts(say: Callable[..., None], verdicts: Iterable[tuple[str, str]]) -> None:
-    statuses = []
+    statuses: list[str] = []
     for status, text in verdicts:
         if not statuses:
             say("", "With inputs of other magnitudes:")
