@@ -2,9 +2,16 @@
 
 import pytest
 
-from tests.support import gpu_compilers, gpu_traffic
+from tests.support import gpu_compilers, gpu_traffic, ptx
 from tests.support.gpu_compilers import TARGETS, compile_for
-from tests.support.gpu_programs import DEFAULTS, USES, Source, is_narrow_first_layer, sources_of
+from tests.support.gpu_programs import (
+    MODEL_USES,
+    UNIT_USES,
+    USES,
+    Source,
+    is_narrow_first_layer,
+    sources_of,
+)
 
 pytestmark = [pytest.mark.compilers, pytest.mark.unguarded]
 
@@ -85,7 +92,7 @@ def kind_of(source):
 def test_the_models_main_loops_are_mostly_multiply_adds(kind):
     shares = [
         (report.multiply_adds, label(source))
-        for source in sources_of("ops/convolve_gpu.cl", DEFAULTS)
+        for source in sources_of("ops/convolve_gpu.cl", MODEL_USES)
         if kind_of(source) == kind
         for report in compile_for("gfx1030", source)
     ]

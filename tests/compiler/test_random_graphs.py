@@ -3,8 +3,10 @@
 import random
 
 import numpy as np
+import onnx
 import pytest
 
+import clbridge as cb
 from tests.support import machine
 from tests.support.graphs import Graph
 
@@ -143,3 +145,88 @@ def test_some(queue, kernels, poisoned_arena, seed):
 @pytest.mark.parametrize("seed", range(12, 300))
 def test_many(queue, poisoned_arena, seed):
     check(queue, machine.KERNEL_SHAPES[seed // 4 % len(machine.KERNEL_SHAPES)], seed)
+
+
+class HalfGraph(RandomGraph):
+    """Values of any magnitude, with normalisations that square them on the way to a product."""
+
+    def __init__(self, seed, dtype):
+        Graph.__init__(self)
+        self.pick, self.noise = random.Random(seed), np.random.default_rng(seed)
+        self.dtype, self.magnitude = np.dtype(dtype), self.pick.choice((3e-4, 0.03, 1, 300, 9000))
+        shape = [self.pick.choice(n) for n in ((1, 2), (8, 17, 24, 33), (3, 5), (8, 17))]
+        x = self.normal(*shape) * np.float32(self.magnitude)
+        self.values = {self.input(x.astype("f2").astype("f")): x}
+        moves = [self.conv, self.conv, self.weighed, self.pool, self.joined, self.transposed]
+        moves += [self.by_root_mean_square, self.standardised, self.through_square, self.amplified]
+        while len(self.values) < 8:
+            x = self.pick.choice(list(self.values)[-self.pick.choice((1, 1, 2)) :])
+            self.values |= self.expected([self.pick.choice(moves)(x, self.values[x].shape)])
+
+    def weight(self, array, dtype=None):
+        """Both types of file have the same weights."""
+        array = np.asarray(array, dtype)
+        return super().weight(array.astype("f2").astype("f") if array.dtype == "f" else array)
+
+    def weighed(self, x, shape):
+        w = self.normal(shape[3], self.pick.choice((8, 17))) / np.float32(shape[3] ** 0.5)
+        return self.node("MatMul", x, self.weight(w))
+
+    def by_root_mean_square(self, x, shape):
+        axes = self.integers(*self.pick.choice([[1], [3], [2, 3]]))
+        mean = self.node("ReduceMean", self.node("Mul", x, x), axes)
+        root = self.node("Sqrt", self.node("Add", mean, self.weight(1e-7, "f")))
+        return self.node("Div", x, root)
+
+    def standardised(self, x, shape):
+        mean = self.node("ReduceMean", x, self.integers(1, 2, 3))
+        return self.by_root_mean_square(self.node("Sub", x, mean), shape)
+
+    def through_square(self, x, shape):
+        squares = self.node("Pow", x, self.weight(2, "f"))
+        pooled = self.node("AveragePool", squares, kernel_shape=[3, 3], pads=[1] * 4)
+        return self.node("Sqrt", pooled)
+
+    def amplified(self, x, shape):
+        return self.node("Mul", x, self.weight(self.pick.choice((3, 20)), "f"))
+
+    def file(self, y):
+        model = self.model({y: self.dtype})
+        for tensor in model.graph.initializer if self.dtype == "f2" else ():
+            if tensor.data_type == onnx.TensorProto.FLOAT:
+                half = onnx.numpy_helper.to_array(tensor).astype("f2")
+                tensor.CopyFrom(onnx.numpy_helper.from_array(half, tensor.name))
+        model.graph.input[0].type.tensor_type.elem_type = model.graph.output[
+            0
+        ].type.tensor_type.elem_type
+        return model
+
+
+def check_half(queue, seed):
+    """The result is float32's, to 1%. Only a value beyond half's range may be an error instead."""
+    graph = HalfGraph(seed, "f2" if seed % 2 else "f4")
+    y = list(graph.values)[-1]
+    options = {"kernels": machine.KERNEL_SHAPES[0] if seed % 6 >= 4 else "gpu"}
+    options |= {"precision": "float16"} if graph.dtype == "f4" else {}
+    options |= {"matrix_unit": "nvidia"} if seed % 6 in (2, 3) and not machine.BRIEF else {}
+    session = cb.Session(queue, graph.file(y), provider=("opencl", options), cpu_fallback=False)
+    try:
+        found = session.run(graph.feeds["x0"].astype(graph.dtype))[y].get()
+    except cb.BridgeError as error:
+        assert "overflows in half" in str(error)
+        assert max(abs(x).max() for x in graph.values.values()) > 65_000
+    else:
+        expected = graph.values[y]
+        np.testing.assert_allclose(found, expected, 0, 0.01 * abs(expected).max(), equal_nan=False)
+
+
+@pytest.mark.sweep(sample=2)
+@pytest.mark.parametrize("seed", range(2 if machine.BRIEF else 10))
+def test_some_in_half(queue, poisoned_arena, seed):
+    check_half(queue, seed)
+
+
+@pytest.mark.long
+@pytest.mark.parametrize("seed", range(10, 200))
+def test_many_in_half(queue, poisoned_arena, seed):
+    check_half(queue, seed)

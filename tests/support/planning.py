@@ -79,7 +79,11 @@ def live_peak(layers):
 
 
 def fraction_in_half(layers):
-    """Of the multiply-adds after the first layer's, those that read both operands in half."""
+    """The multiply-adds that read both operands in half, as a fraction.
+
+    It leaves out the first layer, and any other that reads the caller's own float32 memory.
+    """
     _, *rest = (x for x in layers if isinstance(x, Product | Window) and x.matrix)
+    rest = [x for x in rest if not isinstance(x.x.buffer.slot, str)]
     half = (x for x in rest if x.x.buffer.stored == matrix_type(x) == np.float16)
     return sum(x.multiply_adds for x in half) / sum(x.multiply_adds for x in rest)

@@ -1,7 +1,8 @@
 """Finding the values that half precision would spoil, whatever the model's inputs are.
 
 - A value is *wide* by its origin if it is a square, a sum, a power or an index. It stays wide until
-  it is combined with ordinary data. So does what is computed from a constant beyond half's range.
+  it is combined with ordinary data, or its root is taken. What is computed from a constant beyond
+  half's range is wide too.
 - A value is a *coordinate* by its use if it flows into a grid, an index or an angle.
 """
 
@@ -95,7 +96,7 @@ class Origins:
                 kind = value
             elif dtype.kind != "f":
                 kind = _Kind.WIDE if dtype.itemsize > 1 else _Kind.DATA
-            elif op in BOUNDED:
+            elif op in BOUNDED or (op == "sqrt" and given == [_Kind.WIDE]):
                 kind = _Kind.DATA
             elif op in _GROWING or _is_square(expression, op, arguments):
                 kind = _Kind.WIDE
