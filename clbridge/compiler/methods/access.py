@@ -36,11 +36,9 @@ def loads_whole(x: View, lanes: int, steps: Iterable[int] = ()) -> bool:
     return is_aligned(x, lanes, steps) and (x.buffer.slack or x.shape[0] % lanes == 0)
 
 
-def mode_of(x: View, lanes: int, steps: Iterable[int], *, write: bool, fixed: bool) -> int:
-    """Unless the model's sizes are ``fixed``, the first axis's length does not matter."""
+def mode_of(x: View, lanes: int, steps: Iterable[int], *, write: bool) -> int:
     if x.strides[0] == 0 and not write:
         return REPEATED
     if not is_aligned(x, lanes, steps):
         return NARROW
-    divides = x.shape[0] % lanes == 0 and (fixed or x.steady)
-    return WHOLE if divides or (x.buffer.slack and not write) else ALIGNED
+    return WHOLE if x.shape[0] % lanes == 0 or (x.buffer.slack and not write) else ALIGNED

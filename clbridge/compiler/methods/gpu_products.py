@@ -77,17 +77,15 @@ def call(
     chunk: int = 1,
 ) -> Call:
     """The kernel loads ``run`` channels at once, and takes at least ``chunk`` together."""
-    stencil, channels, target = layer.stencil, layer.x.shape[0], g.target
+    stencil, channels = layer.stencil, layer.x.shape[0]
     depth = round_up(channels, max(run, chunk)) if stencil else channels
     w = packing.panels(g, layer, PANEL, depth=depth)
     rows = depth * stencil.taps if stencil else channels
-    # Unless the matrix is a weight, the channels may vary with the input's size.
-    ragged = channels % run != 0 or not (layer.matrix.steady or target.fixed)
     macros = macros | {
         "PANEL": PANEL,
         "AXES": 0 if stencil is None else 2 if is_flat(stencil, layer.out) else 3,
         "RUN": run,
-        "RAGGED": ragged and run > 1,
+        "RAGGED": channels % run != 0,
         "WEIGHT_RUN": lanes_in(w),
     }
     span = round_up(ceil_div(rows, layer.parts), _PART_STEP)

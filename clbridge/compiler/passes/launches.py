@@ -172,7 +172,7 @@ class _Launcher:
                     name: x.strided(x.shape[: call.pinned] + shape[call.pinned :], own, skip)
                     for (name, x), own, skip in placed
                 }
-                width, modes = _gpu_access(call, arranged, lanes, target.fixed)
+                width, modes = _gpu_access(call, arranged, lanes)
                 contiguous = False
             generated = source_for(
                 code[: len(expression)],
@@ -215,9 +215,7 @@ def _loaded_type(step: Instruction) -> DType | None:
     return step.leaf.buffer.stored if step.op == "load" and not step.leaf.buffer.counting else None
 
 
-def _gpu_access(
-    call: Call, views: dict[str, View], lanes: int, fixed: bool
-) -> tuple[int, tuple[int, ...]]:
+def _gpu_access(call: Call, views: dict[str, View], lanes: int) -> tuple[int, tuple[int, ...]]:
     """Choose the lanes of a GPU's kernel, and how it reaches each of its tensors."""
     vectors = {
         name: x for name, x in views.items() if name not in call.tensors or name in call.vectors
@@ -230,7 +228,7 @@ def _gpu_access(
         fills = leading.shape[0] >= widest or leading.buffer.slack
         lanes = widest if fills and access.is_aligned(leading, widest, steps) else 1
     modes = [
-        access.mode_of(x, lanes, call.vectors.get(name, ()), write=name == "out", fixed=fixed)
+        access.mode_of(x, lanes, call.vectors.get(name, ()), write=name == "out")
         if lanes > 1 and name in vectors
         else access.NARROW
         for name, x in views.items()
