@@ -2,11 +2,11 @@
 
 import pytest
 
-from tests.support import gpu_compilers, gpu_traffic, ptx
-from tests.support.gpu_compilers import TARGETS, compile_for
+from tests.support import gpu_compilers, gpu_traffic
+from tests.support.gpu_compilers import NVIDIA, OTHERS, TARGETS, compile_for
 from tests.support.gpu_programs import (
     MODEL_USES,
-    UNIT_USES,
+    CARDS,
     USES,
     Source,
     is_narrow_first_layer,
@@ -48,10 +48,7 @@ def test_a_spill_is_noticed(target):
     assert probe(array, target).spilled > 0
 
 
-@pytest.mark.parametrize("target", TARGETS)
-@pytest.mark.parametrize("use", USES)
-def test_nothing_spills(use, target):
-    sources = sources_of(uses=[use])
+def assert_nothing_spills(sources, target):
     spills = [
         f"{report.kernel} spills {report.spilled} bytes in {label(source)}"
         for source in sources
@@ -60,6 +57,60 @@ def test_nothing_spills(use, target):
     ]
     assert sources
     assert not spills, "\n".join(spills)
+
+
+@pytest.mark.parametrize("target", NVIDIA)
+@pytest.mark.parametrize("use", USES)
+def test_nothing_spills_on_nvidia(use, target):
+    assert_nothing_spills(sources_of(uses=[use]), target)
+
+
+@pytest.mark.parametrize("part", [0, *(pytest.param(n, marks=pytest.mark.long) for n in (1, 2, 3))])
+@pytest.mark.parametrize("target", OTHERS)
+@pytest.mark.parametrize("use", USES)
+def test_nothing_spills_on_amd_and_intel(use, target, part):
+    """These compilers are slow, so each takes another quarter. The long tests have the rest."""
+    assert_nothing_spills(sources_of(uses=[use])[(OTHERS.index(target) + part) % 4 :: 4], target)
+
+
+def matrix_reports(target):
+    sources = sources_of("ops/matrix_gpu.cl", [target])
+    assert {source.macros["EMULATED"] for source in sources} == {0}
+    return [(source, report) for source in sources for report in compile_for(target, source)]
+
+
+def count(instructions, name):
+    return sum(n for full, n in instructions.items() if full.startswith(name))
+
+
+@pytest.mark.parametrize("target", NVIDIA)
+def test_the_units_programs_use_it_and_do_not_spill(target):
+    assert_nothing_spills(sources_of(uses=[target]), target)
+    shape = {"sm_75": "m16n8k8", "sm_86": "m16n8k16"}[target]
+    for source, report in matrix_reports(target):
+        assert any(count(loop, f"mma.sync.aligned.{shape}.") for loop in report.loops), label(source)
+        assert count(report.instructions, "fma.rn.f16") == 0, label(source)
+        assert report.local_bytes <= CARDS[target].local_memory, label(source)
+
+
+@pytest.mark.parametrize("target", NVIDIA)
+def test_the_largest_tile_multiplies_twice_for_each_fragment_load(target):
+    def area(source):
+        return source.macros["TILE_PIXELS"] * source.macros["TILE_COLUMNS"]
+
+    reports = matrix_reports(target)
+    largest = max(area(source) for source, _ in reports)
+    for source, report in reports:
+        if area(source) == largest:
+            loop = max(report.loops, key=lambda loop: count(loop, "mma.sync"))
+            assert count(loop, "mma.sync") >= 2 * count(loop, "ldmatrix") > 0, label(source)
+
+
+def test_only_ampere_copies_asynchronously():
+    def copies(target):
+        return sum(count(report.instructions, "cp.async") for _, report in matrix_reports(target))
+
+    assert copies("sm_75") == 0 < copies("sm_86")
 
 
 def test_the_main_loop_is_counted():

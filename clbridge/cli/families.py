@@ -33,7 +33,7 @@ FAMILIES = {
         Conv = Conv<pads = [1, 1, 1, 1]>(x, w)  hidden = Conv<pads = [1, 1, 1, 1]>(x, w)
         MaxPool = MaxPool<kernel_shape = [3, 3], strides = [2, 2]>(hidden) }""",
     # These are large enough for a matrix unit.
-    "half": """(float16[1, 19, 9, 11] x, float16[21, 19, 3, 3] w, float16[13, 136] a,
+    "half": """(float16[1, 24, 9, 11] x, float16[21, 24, 3, 3] w, float16[13, 136] a,
         float16[136, 21] b) => (float16[1, 21, 9, 11] Conv, float16[13, 21] MatMul) {
         Conv = Conv<pads = [1, 1, 1, 1]>(x, w)  MatMul = MatMul(a, b) }""",
     "attention": """(float[2, 21, 19] q, float[2, 19, 37] k, float[2, 37, 19] v)

@@ -83,7 +83,8 @@ INLINE int offset_at(int8 strides, int8 at)
         }                                                                                 \
     }
 
-// Half is only a type for storage, and is moved as bits. A GPU has no access to eight shorts.
+// Half is only a type for storage, and is moved as bits. Eight of them move as four words, which
+// are put together with shifts: NVIDIA's compiler splits an access to a ushort8, also after a cast.
 DEFINE_ACCESS(ushort)
 
 INLINE float read_half(global const half *p) { return vload_half(0, p); }
@@ -94,8 +95,13 @@ INLINE real load_half(global const half *p, int stride, int count, int access)
     return read_half(p);
 #else
 #if LANES == 8
-    if (IS_WIDE(access, count))
-        return from_half(as_ushort8(*(global const uint4 *)p));
+    if (IS_WIDE(access, count)) {
+        const uint4 pairs = *(global const uint4 *)p;
+        ushort8 bits;
+        bits.even = convert_ushort4(pairs);
+        bits.odd = convert_ushort4(pairs >> 16);
+        return from_half(bits);
+    }
 #endif
     return from_half(load_ushort((global const ushort *)p, stride, count, access));
 #endif
@@ -106,7 +112,7 @@ INLINE void store_half(global half *p, int stride, int count, int access, real v
     const WIDE(ushort) bits = to_half(value);
 #if LANES == 8
     if (IS_WIDE(access, count)) {
-        *(global uint4 *)p = as_uint4(bits);
+        *(global uint4 *)p = upsample(bits.odd, bits.even);
         return;
     }
 #endif

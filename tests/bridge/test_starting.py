@@ -12,6 +12,7 @@ from tests.support.models import UNUSED_WEIGHT, model
 
 
 def test_the_real_log_is_read(capfd):
+    ort.set_default_logger_severity(2)  # The command line's tests leave the warnings off.
     with starting._captured_log() as log:
         os.write(2, b"an odd length\r\n")
         ort.InferenceSession(model(UNUSED_WEIGHT).SerializeToString(), None, [CPU.runtime_name])

@@ -153,6 +153,8 @@ TARGETS = {
     "sm_75": _nvidia,
     "sm_86": _nvidia,
 }
+NVIDIA = [target for target, compiler in TARGETS.items() if compiler is _nvidia]
+OTHERS = [target for target in TARGETS if target not in NVIDIA]
 
 
 @functools.cache

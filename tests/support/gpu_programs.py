@@ -45,8 +45,12 @@ class Source(NamedTuple):
         return {name: int(value) for name, value in pairs}
 
 
+def source_of(program):
+    return Source(program.file, program.options, program.source)
+
+
 def sources_in(plan):
-    return [Source(program.file, program.options, program.source) for program in plan.programs()]
+    return list(map(source_of, plan.programs()))
 
 
 def card_queue(context, units=CARD.compute_units):
@@ -233,6 +237,8 @@ def _on_unit(profile):
                 yield compiled(*layer_model(8, channels, 3, dtype="f2"), **settings)
 
 
+#: The cards that have a matrix unit, by their compiler's target. Each target is a use too.
+CARDS = {"sm_75": TURING, "sm_86": AMPERE}
 _PLANS = {
     "models": _models,
     "models in half": functools.partial(_models, half=True),
@@ -240,15 +246,13 @@ _PLANS = {
         _models(fixed=False), _models(fixed=False, half=True)
     ),
     "tuning": _alternatives,
-    "sm_75": functools.partial(_on_unit, TURING),
-    "sm_86": functools.partial(_on_unit, AMPERE),
+    **{target: functools.partial(_on_unit, profile) for target, profile in CARDS.items()},
 }
 _CALLS = {"preprocess": _preprocess, "postprocess": _postprocess, "tiles": _tiles}
-#: What the programs are collected for. Every card gets these, and a card of a unit's has more.
+#: What the programs are collected for. Every card gets these.
 MODEL_USES = ("models", "models in half", "models with free sizes")
 DEFAULTS = (*MODEL_USES, *_CALLS)
 USES = (*DEFAULTS, "tuning")
-UNIT_USES = ("sm_75", "sm_86")
 
 
 @functools.cache

@@ -39,7 +39,8 @@ class Saboteur:
             (cl.CommandQueue, ["flush"]),
             (plan, ["enqueue_marker"]),
             (queues, ["enqueue_marker"]),
-            (memory, ["allocate", "scratch"]),
+            (memory, ["allocate"]),
+            (queues.Scratch, ["reserve"]),
             (operands.DeviceOperand, ["unmap"]),
         ]:
             for name in names:

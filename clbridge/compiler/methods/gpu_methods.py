@@ -102,6 +102,8 @@ class MatrixVector:
 
 def window_lanes(layer: Window) -> int:
     lanes = lanes_in(layer.x)
+    if layer.x.shape[0] % lanes_in(layer.out) == 0:  # Two loads of floats fill a store of halves.
+        lanes = max(lanes, lanes_in(layer.out))
     return lanes if loads_whole(layer.x, lanes) else 1
 
 
