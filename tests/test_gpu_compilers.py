@@ -5,8 +5,8 @@ import pytest
 from tests.support import gpu_compilers, gpu_traffic
 from tests.support.gpu_compilers import NVIDIA, OTHERS, TARGETS, compile_for
 from tests.support.gpu_programs import (
-    MODEL_USES,
     CARDS,
+    MODEL_USES,
     USES,
     Source,
     is_narrow_first_layer,
@@ -88,7 +88,9 @@ def test_the_units_programs_use_it_and_do_not_spill(target):
     assert_nothing_spills(sources_of(uses=[target]), target)
     shape = {"sm_75": "m16n8k8", "sm_86": "m16n8k16"}[target]
     for source, report in matrix_reports(target):
-        assert any(count(loop, f"mma.sync.aligned.{shape}.") for loop in report.loops), label(source)
+        assert any(count(loop, f"mma.sync.aligned.{shape}.") for loop in report.loops), label(
+            source
+        )
         assert count(report.instructions, "fma.rn.f16") == 0, label(source)
         assert report.local_bytes <= CARDS[target].local_memory, label(source)
 
@@ -128,8 +130,11 @@ def missed(case, reason):
 def kind_of(source):
     if is_narrow_first_layer(source):
         return "narrow first layer"
-    smallest = source.macros["AXES"] > 0 and source.macros["SPLIT"] == 4
-    return "small half window" if smallest and "#define w_type half" in source.text else "usual"
+    macros = source.macros
+    narrow = (
+        macros["AXES"] and macros["RAGGED"] and (macros["RUN"], macros["TILE_COLUMNS"]) == (8, 16)
+    )
+    return "ragged half window" if narrow else "usual"
 
 
 @pytest.mark.parametrize(
@@ -137,7 +142,7 @@ def kind_of(source):
     [
         "usual",
         missed("narrow first layer", "each load and its bounds serve few multiply-adds"),
-        missed("small half window", "the smallest tile converts the most values"),
+        missed("ragged half window", "16 filters repay little for converting and trimming halves"),
     ],
 )
 def test_the_models_main_loops_are_mostly_multiply_adds(kind):

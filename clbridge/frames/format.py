@@ -12,6 +12,7 @@ import numpy as np
 from clbridge.errors import choice, integer
 from clbridge.frames.pixel_formats import ALIASES, PIXEL_FORMATS, PixelFormat
 from clbridge.frames.records import describe, finite, flag, settle
+from clbridge.integers import ceil_div
 
 MAX_SIDE = 32768
 _MAX_BYTES = 1 << 46  # Keeps every address that a kernel forms within 64 bits.
@@ -210,7 +211,7 @@ def planes_of(fmt: FrameFormat, *, separate: bool = False) -> tuple[Plane, ...]:
         # As decoders lay them out: a plane's pitch is in proportion to its rows' length.
         units = [pixels.plane_size(p, 2, 2)[0] for p in range(pixels.planes)]
         size = pixels.sample_bytes
-        pitches = [fmt.pitch, *(-(-fmt.pitch * n // (units[0] * size)) * size for n in units[1:])]
+        pitches = [fmt.pitch, *(ceil_div(fmt.pitch * n, units[0] * size) * size for n in units[1:])]
     offsets = fmt.offsets
     if offsets is None:
         lengths = (0 if separate else p * rows for p, (_, rows) in zip(pitches, sizes, strict=True))

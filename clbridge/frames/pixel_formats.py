@@ -5,6 +5,8 @@ from __future__ import annotations
 from dataclasses import dataclass
 from typing import Literal
 
+from clbridge.integers import ceil_div
+
 
 @dataclass(frozen=True)
 class Component:
@@ -50,7 +52,7 @@ class PixelFormat:
     def plane_size(self, plane: int, width: int, height: int) -> tuple[int, int]:
         """Return a plane's bytes per row and its number of rows. Subsampled sizes round up."""
         return max(
-            (-(-width >> c.sub_x) * c.step, -(-height >> c.sub_y))
+            (ceil_div(width, 2**c.sub_x) * c.step, ceil_div(height, 2**c.sub_y))
             for c in self.components
             if c.plane == plane
         )

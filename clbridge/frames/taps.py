@@ -8,6 +8,8 @@ from typing import Literal, TypeAlias
 import numpy as np
 from numpy.typing import NDArray
 
+from clbridge.integers import ceil_div
+
 Floats: TypeAlias = NDArray[np.float64]
 Interpolation: TypeAlias = Literal["nearest", "linear", "cubic", "area"]
 
@@ -80,7 +82,7 @@ def cubic(distance: Floats, a: float) -> Floats:
 def _area(at: Floats, source: int, target: int) -> tuple[Floats, Floats]:
     """Weight each source pixel by how much of it the output pixel covers."""
     left, right = at[:, None] * source / target, (at[:, None] + 1) * source / target
-    edges = np.floor(left) + np.arange(-(-source // target) + 1, dtype=np.float64)
+    edges = np.floor(left) + np.arange(ceil_div(source, target) + 1, dtype=np.float64)
     return edges[:, 0], np.maximum(np.minimum(edges + 1, right) - np.maximum(edges, left), 0)
 
 

@@ -16,6 +16,7 @@ from clbridge.frames.format import MAX_SIDE, FrameFormat, roi_of, upright_size
 from clbridge.frames.geometry import Geometry
 from clbridge.frames.records import describe, finite, flag, settle
 from clbridge.frames.taps import Interpolation
+from clbridge.integers import ceil_div, round_up
 
 
 @dataclass(frozen=True, repr=False)
@@ -222,7 +223,7 @@ def _fit(spec: TensorFormat, fmt: FrameFormat) -> Geometry:
     size = _resized(spec, *upright_size(fmt))
     tensor = size if free_size(spec) else (spec.width, spec.height)
     if multiple := spec.pad_multiple:
-        tensor = -(-size[0] // multiple) * multiple, -(-size[1] // multiple) * multiple
+        tensor = round_up(size[0], multiple), round_up(size[1], multiple)
     if max(tensor) > MAX_SIDE:
         raise ValueError(
             f"{fmt!r} would become a tensor of {tensor[0]}x{tensor[1]}, but a side can be at most "
@@ -266,4 +267,4 @@ def _position(spec: TensorFormat, spare: int) -> int:
         return 0
     if spare >= 0:
         return spare // 2
-    return -round(-spare / 2) if spec.align == "center" else -(-spare // 2)
+    return -round(-spare / 2) if spec.align == "center" else ceil_div(spare, 2)

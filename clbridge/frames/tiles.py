@@ -7,6 +7,8 @@ from collections.abc import Iterator
 from fractions import Fraction
 from typing import NamedTuple
 
+from clbridge.integers import ceil_div, round_up
+
 _MAX_SCALE = 16
 
 
@@ -31,12 +33,12 @@ class TileAxis(NamedTuple):
     @property
     def last(self) -> int:
         """Where the last tile's result starts."""
-        whole = -(-self.length // self.scale.denominator) * self.scale.denominator
+        whole = round_up(self.length, self.scale.denominator)
         return max(whole + 2 * self.border - self.tile, 0)
 
     @property
     def tiles(self) -> int:
-        return -(-self.last // self.step) + 1
+        return ceil_div(self.last, self.step) + 1
 
     @property
     def result_length(self) -> int:
@@ -67,7 +69,7 @@ class TileAxis(NamedTuple):
 
 def trimmings(tile: tuple[int, int], result: tuple[int, int]) -> Iterator[tuple[int, int]]:
     """Yield each pair of a whole scale and a border that explains the size of a tile's result."""
-    for scale in range(-(-result[0] // tile[0]), _MAX_SCALE + 1):
+    for scale in range(ceil_div(result[0], tile[0]), _MAX_SCALE + 1):
         border = (tile[0] - result[0] // scale) // 2
         if tuple((side - 2 * border) * scale for side in tile) == result:
             yield scale, border

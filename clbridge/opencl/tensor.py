@@ -388,10 +388,20 @@ def with_layout(
     # The private fast path of Array's constructor takes a tenth of the time of its checks.
     tensor = Tensor.__new__(Tensor)
     Array.__init__(
-        tensor, None, layout.shape, layout.dtype, "C", None, data, layout.offset, layout.strides,
-        events, _fast=True, _size=layout.nbytes // layout.dtype.itemsize,
+        tensor,
+        None,
+        layout.shape,
+        layout.dtype,
+        "C",
+        None,
+        data,
+        layout.offset,
+        layout.strides,
+        events,
+        _fast=True,
+        _size=layout.nbytes // layout.dtype.itemsize,
         _context=queues.info_of(queue).context,
-    )  # fmt: skip
+    )
     tensor.queue, tensor._layout, tensor._storage = queue, layout, layout.storage
     return tensor
 

@@ -168,9 +168,14 @@ def as_tensor(
         if source.queue is not queue:
             queues.foreign_events(queue, source.events)
         return assemble(
-            queue, source.base_data, source.shape, source.dtype,
-            source.offset, source.strides, source.events,
-        )  # fmt: skip
+            queue,
+            source.base_data,
+            source.shape,
+            source.dtype,
+            source.offset,
+            source.strides,
+            source.events,
+        )
     if is_memory(source):
         if isinstance(source, cl.Image | cl.Pipe):
             raise TypeError(

@@ -10,6 +10,7 @@ from pyopencl.array import Array
 
 from clbridge.frames.geometry import ORIENTATIONS, Geometry, tensor_to_frame, visible
 from clbridge.frames.records import finite
+from clbridge.integers import ceil_div
 from clbridge.opencl import queues
 from clbridge.opencl.operations import execute
 from clbridge.opencl.tensor import Tensor
@@ -277,7 +278,7 @@ def _mapping(geometry: Geometry | None, logits: TensorRef) -> _Mapping:
                 scale,
                 (0.5 - origin) * scale - 0.5,
                 start * length // full,
-                -(-(start + extent) * length // full) - 1,
+                ceil_div((start + extent) * length, full) - 1,
                 *(math.ceil(edge - 0.5) for edge in edges),
             )
         )

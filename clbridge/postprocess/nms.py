@@ -85,9 +85,14 @@ def nms(
     queue = queue_of(boxes, "boxes")
     rules = _rules(queue, iou, score, limit, per_class, multi_label, geometry, kernels)
     operands = {
-        "boxes": boxes, "scores": scores, "objectness": objectness, "classes": classes,
-        "keypoints": keypoints, "columns": columns, **_slots_of(out),
-    }  # fmt: skip
+        "boxes": boxes,
+        "scores": scores,
+        "objectness": objectness,
+        "classes": classes,
+        "keypoints": keypoints,
+        "columns": columns,
+        **_slots_of(out),
+    }
     box_format = choice("box_format", box_format, BOX_FORMATS)
     found = execute(queue, operands, wait_for, _plan_nms, box_format, bool(normalized), rules)
     return out or _detections(found)
@@ -105,9 +110,15 @@ def _plan_nms(recorder: Recorder, box_format: str, normalized: bool, rules: Rule
         return readable(recorder, slot, (*boxes.shape[:2], *pattern), dtypes)
 
     given = Candidates(
-        boxes, scores, optional("objectness"), optional("classes"), optional("keypoints", "K", "D"),
-        optional("columns", "M"), box_format, normalized,
-    )  # fmt: skip
+        boxes,
+        scores,
+        optional("objectness"),
+        optional("classes"),
+        optional("keypoints", "K", "D"),
+        optional("columns", "M"),
+        box_format,
+        normalized,
+    )
     if given.classes and scores.shape[2] != 1:
         raise ValueError(f"With classes=, scores must have one column, got {scores.shape}")
     plan_suppression(recorder, given, rules)
@@ -186,9 +197,13 @@ def detect(
 
 
 def candidates_of(
-    outputs: Mapping[str, Tensor], head: str, size: Any, keypoints: Any, columns: int,
+    outputs: Mapping[str, Tensor],
+    head: str,
+    size: Any,
+    keypoints: Any,
+    columns: int,
     normalized: bool | None,
-) -> Candidates:  # fmt: skip
+) -> Candidates:
     """Describe how ``detect`` would read ``outputs``, without running anything."""
     operands = {slot_of(head, key): x for key, x in outputs.items()}
     recorder = dry_run(queue_of(next(iter(outputs.values())), "An output"), operands)
@@ -197,9 +212,14 @@ def candidates_of(
 
 
 def _head_options(
-    name: str, outputs: Mapping[str, Any], size: Any, strides: Any, keypoints: Any, columns: Any,
+    name: str,
+    outputs: Mapping[str, Any],
+    size: Any,
+    strides: Any,
+    keypoints: Any,
+    columns: Any,
     normalized: Any,
-) -> HeadOptions:  # fmt: skip
+) -> HeadOptions:
     return HeadOptions(
         name,
         tuple([(key, x.shape if hasattr(x, "ndim") else ()) for key, x in outputs.items()]),
@@ -221,9 +241,15 @@ def _plan_detect(recorder: Recorder, options: HeadOptions, rules: Rules) -> None
 
 
 def _rules(
-    queue: cl.CommandQueue, iou: Any, score: Any, limit: Any, per_class: Any, multi_label: Any,
-    geometry: Geometries, kernels: queues.Kernels,
-) -> Rules:  # fmt: skip
+    queue: cl.CommandQueue,
+    iou: Any,
+    score: Any,
+    limit: Any,
+    per_class: Any,
+    multi_label: Any,
+    geometry: Geometries,
+    kernels: queues.Kernels,
+) -> Rules:
     return Rules(
         1.0 if iou is None else _threshold("iou", iou, 0, 1),
         _threshold("score", score, -math.inf, math.inf),

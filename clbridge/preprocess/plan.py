@@ -57,9 +57,13 @@ def resize_plan(spec: TensorFormat, fmt: FrameFormat) -> ResizePlan:
         first, length = visible(geometry)[axis ^ transposed :: 2]
         first -= geometry.content[axis ^ transposed]
         found = taps(
-            sources[axis], targets[axis], range(first, first + length), spec.interpolation,
-            antialias=spec.antialias, enlarging=enlarging,
-        )  # fmt: skip
+            sources[axis],
+            targets[axis],
+            range(first, first + length),
+            spec.interpolation,
+            antialias=spec.antialias,
+            enlarging=enlarging,
+        )
         return (found.mirrored(sources[axis]) if backwards[axis] else found).moved(
             geometry.roi[axis]
         )

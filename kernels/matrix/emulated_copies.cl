@@ -18,7 +18,7 @@ typedef struct {
 INLINE void start_copy(copies *own, local uint4 *stages, int to, global const half *from, int count)
 {
     const int place = own->started++ % MOST_COPIES;
-    own->chunk[place] = read_chunk(from, count);
+    own->chunk[place] = gather_chunk(from, 1, count);
     own->to[place] = to;
     own->group[place] = own->groups;
     stages[to] = ~0u;

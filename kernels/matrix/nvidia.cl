@@ -141,7 +141,8 @@ INLINE input_fragment load_inputs(local const uint4 *stage, int pixel, int k, lo
     return ldmatrix(stage, INPUT_CHUNK(pixel + lane % 16, k / 8 + lane / 16), false, exchange);
 }
 
-INLINE weight_fragment load_weights(local const uint4 *stage, int k, int column, local uint *exchange)
+INLINE weight_fragment load_weights(local const uint4 *stage, int k, int column,
+                                    local uint *exchange)
 {
     const uint lane = get_local_id(0) % WAVE;
     return ldmatrix(stage, WEIGHT_CHUNK(k + lane % 16, column / 8 + lane / 16), true, exchange);
@@ -158,7 +159,8 @@ INLINE float4 mma(uint4 a, uint2 b, float4 sum, local uint *exchange)
 
 INLINE accumulator no_sums(void) { return (accumulator){(float4)0, (float4)0}; }
 
-INLINE void multiply_add(accumulator *sums, input_fragment a, weight_fragment b, local uint *exchange)
+INLINE void multiply_add(accumulator *sums, input_fragment a, weight_fragment b,
+                         local uint *exchange)
 {
     sums->left = mma(a, b.lo, sums->left, exchange);
     sums->right = mma(a, b.hi, sums->right, exchange);

@@ -16,7 +16,7 @@
 // How a GPU reaches a tensor's vectors. NVIDIA's compiler makes scalar accesses of vloadn and
 // vstoren, so a wide access has to go through a pointer whose type promises the alignment.
 #define NARROW 0    // They may have any address and stride. A CPU has only this mode.
-#define ALIGNED 1   // They are contiguous and aligned, to 16 bytes at most. The last may be partial.
+#define ALIGNED 1   // They are contiguous and aligned, up to 16 bytes. The last may be partial.
 #define WHOLE 2     // As ALIGNED, but even a partial vector may be accessed whole.
 #define REPEATED 3  // All lanes have the same element.
 
@@ -42,8 +42,9 @@ INLINE int offset_at(int8 strides, int8 at)
     JOIN(load_, name##_type)(pointer, stride, count, name##_access)
 #define LOAD(name, offset, stride, count) \
     LOAD_AT(name, FIRST(const name##_type, name) + (offset), stride, count)
-#define STORE(name, offset, stride, count, value) \
-    JOIN(store_, name##_type)(FIRST(name##_type, name) + (offset), stride, count, name##_access, value)
+#define STORE(name, offset, stride, count, value)                                 \
+    JOIN(store_, name##_type)(FIRST(name##_type, name) + (offset), stride, count, \
+                              name##_access, value)
 
 #define IS_WIDE(access, count) (access == WHOLE || (access == ALIGNED && count == LANES))
 #define ALIGNED_TYPE(type) type __attribute__((aligned(LESSER(16, sizeof(type)))))
@@ -119,7 +120,7 @@ INLINE void store_half(global half *p, int stride, int count, int access, real v
     store_ushort((global ushort *)p, stride, count, access, bits);
 }
 
-// Reports a finite value that half would turn into infinity, and puts the largest half in its place.
+// Reports a finite value that half would turn into infinity, and gives the largest half instead.
 INLINE real within_half(real value, int count, FAULT(overflow))
 {
     const real size = fabs(value);

@@ -82,12 +82,9 @@ kernel void convolve(PRODUCT)
     const uint across = member % ACROSS, down = member / ACROSS;
     local quad *staged = shared + team * TEAM_QUADS;
 
-    const int4 radix = (int4)(depth, window.xyz), unit = (int4)(1, dilation.xyz);
-    const int4 advance = digits_of(TEAMS * DEPTH, radix, unit);
-    const int4 strides = (int4)(RUN > 1 ? 1 : x_strides.s0, x_strides.s123);
     const int own_row = member % RUNS * RUN, own_pixel = member / RUNS;
     const int team_row = first_row + team * DEPTH;
-    int4 tap = digits_of(team_row + own_row, radix, unit);
+    reach next = REACH_OF(team_row + own_row);
     global const w_type *weight[WEIGHT_LOADS];
     EACH(n, WEIGHT_LOADS) {
         const uint number = member + n * TEAM, row = team_row + number / WEIGHT_RUNS;
@@ -102,22 +99,23 @@ kernel void convolve(PRODUCT)
 
     // With OVERLAP, a step starts its loads and multiplies those of the step before meanwhile.
     for (int done = 0; done < stop - first_row + OVERLAP * TEAMS * DEPTH; done += TEAMS * DEPTH) {
-        const int left = stop - team_row - done, valid = channels - tap.s0;
-        const int4 reach = reach_of(tap, strides);
-        tap = add_digits(tap, advance, radix, unit);
-        global const x_type *input = FIRST(const x_type, x) + reach.s0;
+        const int left = stop - team_row - done;
+        const reach own = next;
+        global const x_type *input = FIRST(const x_type, x) + own.by.s0;
         input_run inputs[INPUT_LOADS];
         EACH(n, INPUT_LOADS) {
             const int4 corner = corners[own_pixel + n * APART];
-            const bool inside = in_input(corner + reach, size);
+            const bool inside = in_input(corner + own.by, size);
             inputs[n] = own_row < left & inside ? READ_INPUTS(input + corner.s0) : (input_run)0;
         }
         weight_run weights[WEIGHT_LOADS];
         EACH(n, WEIGHT_LOADS) {
-            const int row = (member + n * TEAM) / WEIGHT_RUNS;
-            weights[n] = row < DEPTH & row < left ? READ_WEIGHTS(weight[n]) : (weight_run)0;
+            const int number = member + n * TEAM;
+            const bool wanted = number < DEPTH * WEIGHT_RUNS & number < left * WEIGHT_RUNS;
+            weights[n] = wanted ? READ_WEIGHTS(weight[n]) : (weight_run)0;
             weight[n] += TEAMS * DEPTH * w_strides.s0;
         }
+        next = REACH_OF(team_row + own_row + done + TEAMS * DEPTH);
 
         if (OVERLAP) {
             if (done)
@@ -127,7 +125,7 @@ kernel void convolve(PRODUCT)
 
         EACH(n, INPUT_LOADS) {
             local VALUE *to = (local VALUE *)(staged + INPUT_ROW(own_row)) + own_pixel + n * APART;
-            EACH(k, RUN) to[4 * INPUT_ROW(k)] = input_of(inputs[n], k, valid);
+            EACH(k, RUN) to[4 * INPUT_ROW(k)] = input_of(trimmed(inputs[n], own.channels), k);
         }
         EACH(n, WEIGHT_LOADS) {
             local quad *to = staged + WEIGHT_ROW(0) + (member + n * TEAM) * (WIDTH / 4);

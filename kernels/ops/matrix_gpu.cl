@@ -7,7 +7,7 @@
 // TILE_PIXELS, TILE_COLUMNS  the work group's tile
 // WAVE_PIXELS, WAVE_COLUMNS  a wave's part of it
 // STAGES                     the length of the ring
-// ASYNC                      whether the unit copies to local memory by itself, or through registers
+// ASYNC                      whether the unit copies to local memory by itself, without registers
 // EMULATED                   whether plain OpenCL C stands in for the unit's instructions
 //
 // A unit's file provides:
@@ -39,17 +39,7 @@
 #define ROWS_APART (GROUP / WEIGHT_CHUNKS)
 #define ASYNC_INPUTS (ASYNC && RUN == 8)
 
-// The first `count` halves of an aligned chunk, and then zeros.
-INLINE uint4 read_chunk(global const half *from, int count)
-{
-    const uint4 bits = count ? READ_8(from) : (uint4)0;
-    if (!RAGGED)
-        return bits;
-    const int4 even = (int4)(0, 2, 4, 6);
-    return bits & (as_uint4(even < count) & 0xffff | as_uint4(even + 1 < count) << 16);
-}
-
-// The same for halves at any address, which lie `stride` apart.
+// A chunk of `count` halves at any address, which lie `stride` apart, and then zeros.
 INLINE uint4 gather_chunk(global const half *from, int stride, int count)
 {
     uint lanes[8];
@@ -89,15 +79,13 @@ void matrix(PRODUCT, global float *bare_sums)
     const int wave_column = wave % WAVES_ACROSS * WAVE_COLUMNS;
 
     const uint input_chunk = id % INPUT_CHUNKS, own_pixel = id / INPUT_CHUNKS;
-    const int4 radix = (int4)(depth, window.xyz), unit = (int4)(1, dilation.xyz);
-    const int4 advance = digits_of(STEP, radix, unit);
-    const int4 strides = (int4)(RUN == 8 ? 1 : x_strides.s0, x_strides.s123);
-    int4 tap = digits_of(first_row + 8 * input_chunk, radix, unit);
+    reach next = REACH_OF(first_row + 8 * (int)input_chunk);
     global const half *input = FIRST(const half, x);
 
     const uint weight_chunk = id % WEIGHT_CHUNKS, own_row = id / WEIGHT_CHUNKS;
+    const int own_column = first_column + 8 * weight_chunk;
     global const half *weight =
-        FIRST(const half, w) + column_at(first_column + 8 * weight_chunk, 8, group, w_strides, shape.s0);
+        FIRST(const half, w) + column_at(own_column, 8, group, w_strides, shape.s0);
 
     accumulator sums[DOWN][ACROSS];
     EACH(m, DOWN) EACH(n, ACROSS) sums[m][n] = no_sums();
@@ -113,20 +101,22 @@ void matrix(PRODUCT, global float *bare_sums)
 #endif
         barrier(CLK_LOCAL_MEM_FENCE);
 
-        const int4 reach = reach_of(tap, strides);
-        const int present = RAGGED || RUN == 1 ? LESSER(channels - tap.s0, 8) : 8;
+        const reach now = next;
+        const int present = RAGGED || RUN == 1 ? LESSER(now.channels, 8) : 8;
         const bool wanted = row + 8 * (int)input_chunk < stop;
-        tap = add_digits(tap, advance, radix, unit);
+        next = REACH_OF(row + STEP + 8 * (int)input_chunk);
         uint4 inputs[INPUT_LOADS], weights[WEIGHT_LOADS];
         EACH(n, INPUT_LOADS) {
             const uint pixel = own_pixel + n * PIXELS_APART;
-            const int4 place = corners[pixel] + reach;
+            const int4 place = corners[pixel] + now.by;
             const int count = wanted & in_input(place, size) ? present : 0;
             global const half *from = input + (count ? place.s0 : 0);
 #if ASYNC_INPUTS
             start_copy(&own, stages, filling + INPUT_CHUNK(pixel, input_chunk), from, count);
+#elif RUN == 8
+            inputs[n] = trimmed(count ? READ_8(from) : (uint4)0, present);
 #else
-            inputs[n] = RUN == 8 ? read_chunk(from, count) : gather_chunk(from, strides.s0, count);
+            inputs[n] = gather_chunk(from, x_strides.s0, count);
 #endif
         }
         EACH(n, WEIGHT_LOADS) {
@@ -191,7 +181,8 @@ void matrix(PRODUCT, global float *bare_sums)
         barrier(CLK_LOCAL_MEM_FENCE);
 #pragma unroll 1
         for (uint place = lane * LANES; place < UNIT_PIXELS * WAVE_COLUMNS; place += WAVE * LANES) {
-            local const float *from = strip + place / WAVE_COLUMNS * STRIP_PITCH + place % WAVE_COLUMNS;
+            local const float *from =
+                strip + place / WAVE_COLUMNS * STRIP_PITCH + place % WAVE_COLUMNS;
             const int pixel = wave_pixel + done + place / WAVE_COLUMNS;
             const int column = wave_column + place % WAVE_COLUMNS;
             if (!bare_sums) {

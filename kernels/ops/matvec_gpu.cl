@@ -39,27 +39,25 @@ kernel void matvec(PRODUCT)
     global const x_type *input = FIRST(const x_type, x);
     global const w_type *weight =
         FIRST(const w_type, w) + column_at(column, LANES, group, w_strides, shape.s0);
-    const int4 radix = (int4)(depth, window.xyz), unit = (int4)(1, dilation.xyz);
-    const int4 advance = digits_of(DOWN * RUN, radix, unit);
-    int4 tap = digits_of(first_row + down * RUN, radix, unit);
     for (int first = first_row + down * RUN; first < stop; first += BATCH * DOWN * RUN) {
-        const int valid = channels - tap.s0;
         weight_run weights[BATCH][RUN];
         input_run inputs[BATCH][PIXELS];
         EACH(n, BATCH) {
             const int row = first + n * DOWN * RUN;
-            EACH(k, RUN)
-                weights[n][k] = row + k < stop ? JOIN(READ_, LANES)(weight + (row + k) * w_strides.s0)
-                                               : (weight_run)0;
+            EACH(k, RUN) {
+                global const w_type *from = weight + (row + k) * w_strides.s0;
+                weights[n][k] = row + k < stop ? JOIN(READ_, LANES)(from) : (weight_run)0;
+            }
+            const reach own = REACH_OF(row);
             EACH(p, PIXELS) {
-                const int4 place = corners[p] + reach_of(tap, x_strides.lo);
+                const int4 place = corners[p] + own.by;
                 const bool inside = row < stop & in_input(place, size);
                 inputs[n][p] = inside ? READ_INPUTS(input + place.s0) : (input_run)0;
+                inputs[n][p] = trimmed(inputs[n][p], own.channels);
             }
-            tap = add_digits(tap, advance, radix, unit);
         }
         EACH(n, BATCH) EACH(k, RUN) EACH(p, PIXELS)
-            sum[p] += input_of(inputs[n][p], k, valid) * weights_of(weights[n][k]);
+            sum[p] += input_of(inputs[n][p], k) * weights_of(weights[n][k]);
     }
 
     EACH(p, PIXELS) shared[p][id] = sum[p];

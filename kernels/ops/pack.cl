@@ -90,7 +90,8 @@ KERNEL void transform(PACKING)
 {
     FOR_EACH_ROW(row) {
         const source_row from = find_row(row, lengths, strides, panel);
-        global float *to = (global float *)target + (36 * (row - from.channel) + from.channel) * panel;
+        global float *to =
+            (global float *)target + (36 * (row - from.channel) + from.channel) * panel;
         ROLLED for (int j = 0; j < panel; j++) {
             float taps[3], lines[3][6], points[6];
             for (int y = 0; y < 3; y++) {

@@ -5,7 +5,7 @@
 //
 // The weights are a matrix with a row for each tap and input channel, the channel running fastest.
 // Its columns come in whole panels. Axis 0 of `w` steps to the next row, axis 1 to the next panel.
-// Each tap has `depth` rows, of which those beyond its `channels` are zeros.
+// Each tap has a multiple of GRAIN rows, of which those beyond its channels are zeros.
 //
 // A long sum is made in parts, which the third axis of the grid numbers. Each has `span` rows, and
 // its results lie `part_step` after those of the part before.
@@ -13,15 +13,15 @@
 // PANEL       the columns of a panel
 // AXES        the axes along which a tap can be in the padding: 0, 2 or 3
 // RUN         the channels of the input that one load fetches: 8 halves, 4 other values, or else 1
+// GRAIN       the channels that a work item takes together, which is a multiple of RUN
 // RAGGED      whether a pixel's last run may reach beyond its channels, into memory of any contents
 // WEIGHT_RUN  the columns of the weights that one load fetches: 8 halves or 4 other values
 
 #include "ops/outputs.cl"
 
-#define PRODUCT                                                                             \
-    TENSOR(x), TENSOR(w), int channels, int depth, int rows, int span, int part_step,       \
-    int4 size, int4 window, int4 stride, int4 dilation, int4 padding, int pixels, int8 shape, \
-    FUSED_PARAMETERS
+#define PRODUCT                                                                          \
+    TENSOR(x), TENSOR(w), global const int4 *reaches, int rows, int span, int part_step, \
+    int4 size, int4 stride, int4 padding, int pixels, int8 shape, FUSED_PARAMETERS
 
 #define OPEN_PART(first_row, stop)                                                   \
     const int first_row = get_global_id(2) * span, stop = LESSER(first_row + span, rows); \
@@ -51,12 +51,23 @@ INLINE quad quad_of_8(run_of_8 run, int q)
     return JOIN(convert_, JOIN(VALUE, 4))(vload_half4(0, (const half *)&bits));
 }
 
-// Value `k` of a run of inputs, of which only the first `valid` are channels.
-INLINE VALUE input_of(input_run run, int k, int valid)
+// A run of inputs of which only the first `valid` are channels, with zeros in place of the rest.
+INLINE input_run trimmed(input_run run, int valid)
+{
+#if RAGGED && RUN == 8
+    const int4 first = (int4)(0, 2, 4, 6);
+    return run & (as_uint4(first < valid) >> 16 | as_uint4(first + 1 < valid));
+#elif RAGGED
+    return (quad)(run.s0, valid > 1 ? run.s1 : 0, valid > 2 ? run.s2 : 0, valid > 3 ? run.s3 : 0);
+#else
+    return run;
+#endif
+}
+
+INLINE VALUE input_of(input_run run, int k)
 {
     const quad four = JOIN(quad_of_, RUN)(run, k / 4);
-    const VALUE value = k % 4 == 0 ? four.s0 : k % 4 == 1 ? four.s1 : k % 4 == 2 ? four.s2 : four.s3;
-    return !RAGGED || k < valid ? value : 0;
+    return k % 4 == 0 ? four.s0 : k % 4 == 1 ? four.s1 : k % 4 == 2 ? four.s2 : four.s3;
 }
 
 INLINE int8 pixel_at(uint number, int8 shape)
@@ -76,36 +87,16 @@ INLINE int4 corner_of(int8 at, int8 strides, int4 stride, int4 padding)
     return (int4)(offset_at(strides, (int8)(0, corner, at.hi)), corner);
 }
 
-// A row of the matrix as its digits: the channel, and how far the tap is from the window's corner
-// along x, y and z. Each digit counts in steps of its `unit`, which saves multiplying in the loop.
-INLINE int4 digits_of(uint row, int4 radix, int4 unit)
-{
-    if (AXES == 0)
-        return (int4)(row, 0, 0, 0);
-    const uint tap = row / radix.s0, line = tap / radix.s1, plane = AXES == 3 ? line / radix.s2 : 0;
-    return ((int4)(row, tap, line, plane) - (int4)(tap, line, plane, 0) * radix) * unit;
-}
+// Where the input lies that a row of the matrix multiplies. The host makes a table of these for a
+// convolution, with an entry for each GRAIN rows, which spares the main loop all its divisions.
+typedef struct {
+    int4 by;       // What to add to a corner.
+    int channels;  // How many there are from that input on.
+} reach;
 
-// Moves on by a number of rows without a division.
-INLINE int4 add_digits(int4 a, int4 b, int4 radix, int4 unit)
-{
-    const int4 end = radix * unit;
-    a += b;
-    if (AXES > 0 && a.s0 >= end.s0)
-        a.s0 -= end.s0, a.s1 += unit.s1;
-    if (AXES > 0 && a.s1 >= end.s1)
-        a.s1 -= end.s1, a.s2 += unit.s2;
-    if (AXES > 2 && a.s2 >= end.s2)
-        a.s2 -= end.s2, a.s3 += unit.s3;
-    return a;
-}
-
-// What to add to a corner to reach the input that a row multiplies.
-INLINE int4 reach_of(int4 digits, int4 strides)
-{
-    const int4 parts = digits * strides;
-    return (int4)(parts.s0 + parts.s1 + parts.s2 + parts.s3, digits.s123);
-}
+#define REACH_OF(row)                                                        \
+    (AXES ? ((global const reach *)reaches)[(uint)LESSER(row, rows - 1) / GRAIN] \
+          : (reach){(int4)((row) * (RUN > 1 ? 1 : x_strides.s0), 0, 0, 0), rows - (row)})
 
 INLINE bool in_input(int4 place, int4 size)
 {

@@ -209,6 +209,8 @@ def _alternatives():
         with using(method):
             yield compiled(*layer_model(8, 128, 3))
             yield compiled(*layer_model(8, 3, 3))
+    for method in offered(["f2"])[0]:
+        with using(method):
             yield compiled(*layer_model(8, 128, 3, dtype="f2"))
     for method in offered()[1]:
         with using(method):

@@ -23,6 +23,8 @@ def _row_of(source, kernel):
         if gpu_programs.is_narrow_first_layer(source):
             return "Tiled product, narrow first layers"
         return "Tiled convolution" if source.macros["AXES"] else "Tiled matrix product and 1x1"
+    if kernel == "matrix":
+        return "Product on the matrix unit"
     if kernel == "crops":
         return "`crops`"
     return next(name for start, name in _NAMES.items() if source.file.startswith(start))
@@ -39,7 +41,10 @@ def main():
         for target in TARGETS:
             for report in compile_for(target, source):
                 rows[_row_of(source, report.kernel)][target].append(report)
-    print(len(gpu_programs.sources_of()), "programs")
+    for target in gpu_programs.CARDS:
+        for source in gpu_programs.sources_of("ops/matrix_gpu.cl", [target]):
+            rows[_row_of(source, "matrix")][target] += compile_for(target, source)
+    print(len(gpu_programs.sources_of()), "portable programs")
     print("| Kernels | Count |", " | ".join(TARGETS), "| Spills | Multiply-adds, % |")
     for name, by_target in sorted(rows.items()):
         cells = [_span(r.registers or r.simd for r in by_target[target]) for target in TARGETS]
@@ -47,7 +52,9 @@ def main():
         # The products of integers have no multiply-adds of floats.
         products = [r for r in by_target["gfx1030"] if r.kernel in ("convolve", "matvec")]
         shares = _span(int(100 * r.multiply_adds) for r in products if r.multiply_adds)
-        print("|", " | ".join(map(str, [name, len(by_target["dg2"]), *cells, spills, shares])), "|")
+        print(
+            "|", " | ".join(map(str, [name, len(by_target["sm_86"]), *cells, spills, shares])), "|"
+        )
     for side, window in gpu_traffic.LAYERS:
         for tile, units in gpu_traffic.UNITS.items():
             ratio = gpu_traffic.flop_per_byte(side, window, units)

@@ -50,7 +50,7 @@ _UNIT_LADDERS = {
 _FEW_PIXELS = 8  # With this few pixels, reading the weights costs more than the arithmetic.
 _SOME_PIXELS = 64
 _SHORT = 128  # A sum over fewer rows than this is not worth splitting.
-_LINE = 64  # The values of one line that a work item of SmallWindow has in registers.
+_LINE = 60  # The values of one line that a work item of SmallWindow has in registers.
 _ITEMS_PER_UNIT = 256  # One wave for each of the four SIMD units of AMD's GCN.
 
 
@@ -81,11 +81,11 @@ def _portable_methods(target: Target, layer: Product) -> list[Method]:
     width = _width(layer.columns, _LADDERS, 16) if layer.matrix.steady or target.fixed else 64
     wide = layer.dtype.itemsize == 8
     ladder, rivals = (_FOR_WIDE_VALUES, ()) if wide else (_LADDERS[width], _RIVALS[width])
-    if layer.rows > MOST_TERMS and not wide:  # Two teams halve each work item's sum.
+    if layer.rows > MOST_TERMS and width == 64 and not wide:
+        # Two teams halve each work item's sum, which saves storing and adding wide partial sums.
         ladder = (dataclasses.replace(ladder[0], split=2), *ladder[1:])
-    streams = [
-        MatrixVector(1 if wide or layer.pixels == 1 else 4, group) for group in (128, 64, 256)
-    ]
+    together = 1 if wide or layer.pixels == 1 else 2 if layer.half else 4
+    streams = [MatrixVector(together, group) for group in (128, 64, 256)]
     default: Method = ladder[0]
     if target.fixed and layer.pixels <= _FEW_PIXELS:
         default = streams[0]

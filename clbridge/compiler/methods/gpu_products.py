@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import numpy as np
+
 from clbridge.compiler.builder import MAX_AXES, Builder, computed
 from clbridge.compiler.expressions import Instruction
 from clbridge.compiler.layers import Elementwise, Product, Stencil
@@ -11,6 +13,9 @@ from clbridge.compiler.methods.calls import ACCESS_WORK, Call, Partition
 from clbridge.compiler.ops.reductions import reduce
 from clbridge.compiler.views import View
 from clbridge.integers import ceil_div, round_up
+from clbridge.plans.cache import shared
+from clbridge.plans.commands import Constant
+from clbridge.plans.layout import Shape
 
 #: The values that a work item of a portable kernel multiplies at once.
 QUAD = 4
@@ -65,6 +70,16 @@ def expand(g: Builder, layer: Product, tile: tuple[int, int], most_rows: int) ->
     )
 
 
+@shared
+def _reaches(channels: int, grain: int, window: Shape, dilation: Shape, strides: Shape) -> Constant:
+    """The table of the structure ``reach``, with the channel running fastest and then x."""
+    digits = np.indices((*window[::-1], ceil_div(channels, grain))).reshape(4, -1)[::-1].T
+    table = np.zeros((len(digits), 8), np.int32)
+    steps = digits * (grain, *dilation)
+    table[:, 0], table[:, 1:4], table[:, 4] = steps @ strides, steps[:, 1:], channels - steps[:, 0]
+    return Constant(table)
+
+
 def call(
     g: Builder,
     layer: Product,
@@ -78,24 +93,29 @@ def call(
 ) -> Call:
     """The kernel loads ``run`` channels at once, and takes at least ``chunk`` together."""
     stencil, channels = layer.stencil, layer.x.shape[0]
-    depth = round_up(channels, max(run, chunk)) if stencil else channels
+    grain = max(run, chunk)
+    depth = round_up(channels, grain) if stencil else channels
     w = packing.panels(g, layer, PANEL, depth=depth)
     rows = depth * stencil.taps if stencil else channels
     macros = macros | {
         "PANEL": PANEL,
         "AXES": 0 if stencil is None else 2 if is_flat(stencil, layer.out) else 3,
         "RUN": run,
+        "GRAIN": grain,
         "RAGGED": channels % run != 0,
         "WEIGHT_RUN": lanes_in(w),
     }
     span = round_up(ceil_div(rows, layer.parts), _PART_STEP)
+    size, window, stride, dilation, padding = stencil or Stencil(())
+    strides = layer.x.strides[:4]
     arguments = {
-        "channels": channels,
-        "depth": depth,
+        "reaches": _reaches(channels, grain, window, dilation, strides) if stencil else None,
         "rows": rows,
         "span": span,
         "part_step": layer.out.size,
-        **(stencil or Stencil(()))._asdict(),
+        "size": size,
+        "stride": stride,
+        "padding": padding,
     }
     work = tile[0] * tile[1] * (2 * span + ACCESS_WORK)
     work = max(work, (tile[0] + tile[1]) * span * ACCESS_WORK // QUAD)

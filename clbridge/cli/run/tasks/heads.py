@@ -10,6 +10,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from clbridge.cli.run.models import Outputs
+from clbridge.integers import ceil_div
 from clbridge.postprocess.heads import boxes_and_scores
 
 #: Coordinates that run from 0 to 1 stay below this, even for a box that leaves the picture.
@@ -79,7 +80,7 @@ def _alone(x: Any, cells: int, metadata: Mapping[str, str], names: int) -> str |
 
 
 def _cells(size: tuple[int, int]) -> int:
-    return sum(-(-size[0] // stride) * -(-size[1] // stride) for stride in (8, 16, 32))
+    return sum(ceil_div(size[0], stride) * ceil_div(size[1], stride) for stride in (8, 16, 32))
 
 
 def oriented(outputs: Outputs, head: str, size: tuple[int, int]) -> Outputs:
