@@ -36,15 +36,20 @@ hypothesis.settings.load_profile("seeded")
 
 def pytest_collection_modifyitems(config, items):
     usual = [item for item in items if "long" not in item.keywords]
-    kept = set(usual if machine.SWEEPS else without_sweeps(usual))
+    if not machine.SWEEPS:
+        kept = set(sampled(usual, lambda sample, cases: sample))
+    elif machine.BRIEF:
+        kept = set(sampled(usual, lambda sample, cases: 3 * sample or cases))
+    else:
+        kept = set(usual)
     if "long" in config.option.markexpr:  # Then -m itself keeps or drops the long tests.
         kept |= set(items) - set(usual)
     config.hook.pytest_deselected(items=[item for item in items if item not in kept])
     items[:] = [item for item in items if item in kept]
 
 
-def without_sweeps(items):
-    """Of a test that is marked ``sweep(sample=n)``, n cases remain, which are spread evenly."""
+def sampled(items, wanted):
+    """Of a test that is marked ``sweep(sample=n)``, ``wanted(n, cases)`` remain, spread evenly."""
     sweeps = collections.defaultdict(list)
     for item in items:
         if marker := item.get_closest_marker("sweep"):
@@ -54,7 +59,8 @@ def without_sweeps(items):
     for (function, sample), cases in sweeps.items():
         # Tests start at different cases, so that together they cover each variant of the kernels.
         start = zlib.crc32(function.__name__.encode())
-        yield from (cases[(start + n * len(cases) // sample) % len(cases)] for n in range(sample))
+        count = wanted(sample, len(cases))
+        yield from (cases[(start + n * len(cases) // count) % len(cases)] for n in range(count))
 
 
 def pytest_report_header():

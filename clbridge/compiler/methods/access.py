@@ -6,8 +6,8 @@ import math
 from collections.abc import Iterable
 
 from clbridge.compiler.expressions import FLOAT16
-from clbridge.compiler.views import View
-from clbridge.plans.layout import WIDEST_ACCESS
+from clbridge.compiler.views import View, by_geometry
+from clbridge.plans.layout import WIDEST_ACCESS, Shape
 
 NARROW, ALIGNED, WHOLE, REPEATED = range(4)
 
@@ -25,10 +25,13 @@ def is_aligned(x: View, lanes: int, steps: Iterable[int] = ()) -> bool:
     buffer = x.buffer
     if x.strides[0] != 1 or buffer.counting:
         return False
-    others = [stride for n, stride in zip(x.shape[1:], x.strides[1:], strict=True) if n != 1]
-    size = buffer.stored.itemsize
-    alignment = math.gcd(buffer.alignment, size * math.gcd(x.offset, *others, *steps))
-    return alignment >= min(lanes * size, WIDEST_ACCESS)
+    size, apart = buffer.stored.itemsize, math.gcd(x.offset, _row_step(x.shape, x.strides), *steps)
+    return math.gcd(buffer.alignment, size * apart) >= min(lanes * size, WIDEST_ACCESS)
+
+
+@by_geometry
+def _row_step(shape: Shape, strides: Shape) -> int:
+    return math.gcd(*(stride for n, stride in zip(shape[1:], strides[1:], strict=True) if n != 1))
 
 
 def loads_whole(x: View, lanes: int, steps: Iterable[int] = ()) -> bool:

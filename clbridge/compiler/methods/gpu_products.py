@@ -2,7 +2,10 @@
 
 from __future__ import annotations
 
+from typing import Any
+
 import numpy as np
+from numpy.typing import NDArray
 
 from clbridge.compiler.builder import MAX_AXES, Builder, computed
 from clbridge.compiler.expressions import Instruction
@@ -71,11 +74,18 @@ def expand(g: Builder, layer: Product, tile: tuple[int, int], most_rows: int) ->
 
 
 @shared
-def _reaches(channels: int, grain: int, window: Shape, dilation: Shape, strides: Shape) -> Constant:
-    """The table of the structure ``reach``, with the channel running fastest and then x."""
+def _steps(channels: int, grain: int, window: Shape, dilation: Shape) -> NDArray[Any]:
+    """The channel, x, y and z of each grain of rows. The channel runs fastest, and then x."""
     digits = np.indices((*window[::-1], ceil_div(channels, grain))).reshape(4, -1)[::-1].T
-    table = np.zeros((len(digits), 8), np.int32)
-    steps = digits * (grain, *dilation)
+    steps: NDArray[Any] = digits * (grain, *dilation)
+    return steps
+
+
+@shared
+def _reaches(channels: int, grain: int, window: Shape, dilation: Shape, strides: Shape) -> Constant:
+    """The table of the structure ``reach``."""
+    steps = _steps(channels, grain, window, dilation)
+    table = np.zeros((len(steps), 8), np.int32)
     table[:, 0], table[:, 1:4], table[:, 4] = steps @ strides, steps[:, 1:], channels - steps[:, 0]
     return Constant(table)
 

@@ -168,12 +168,13 @@ class _Launcher:
                 outer = (own for (name, _), own, _ in placed if name not in call.tensors)
                 contiguous = call.whole and all(own[0] == 1 for own in outer)
             else:
-                arranged = {
+                vectors = {
                     name: x.strided(x.shape[: call.pinned] + shape[call.pinned :], own, skip)
                     for (name, x), own, skip in placed
+                    if name not in call.tensors or name in call.vectors
                 }
-                width, modes = _gpu_access(call, arranged, lanes)
-                contiguous = False
+                width, wide = _gpu_access(call, vectors, lanes)
+                modes, contiguous = tuple([wide.get(name, access.NARROW) for name in views]), False
             generated = source_for(
                 code[: len(expression)],
                 code[len(expression) :],
@@ -215,25 +216,20 @@ def _loaded_type(step: Instruction) -> DType | None:
     return step.leaf.buffer.stored if step.op == "load" and not step.leaf.buffer.counting else None
 
 
-def _gpu_access(call: Call, views: dict[str, View], lanes: int) -> tuple[int, tuple[int, ...]]:
-    """Choose the lanes of a GPU's kernel, and how it reaches each of its tensors."""
-    vectors = {
-        name: x for name, x in views.items() if name not in call.tensors or name in call.vectors
-    }
+def _gpu_access(call: Call, vectors: dict[str, View], lanes: int) -> tuple[int, dict[str, int]]:
+    """Choose the lanes of a GPU's kernel, and how it reaches the tensors that it has vectors of."""
     if lanes > 1 and not call.lanes:
         first = next(iter(call.vectors), "out")
-        leading, steps = views[first], call.vectors.get(first, ())
+        leading, steps = vectors[first], call.vectors.get(first, ())
         widest = max((access.lanes_in(x) for x in vectors.values() if x.strides[0] == 1), default=1)
         # A vector that is longer than its row would only be loaded a value at a time.
         fills = leading.shape[0] >= widest or leading.buffer.slack
         lanes = widest if fills and access.is_aligned(leading, widest, steps) else 1
-    modes = [
-        access.mode_of(x, lanes, call.vectors.get(name, ()), write=name == "out")
-        if lanes > 1 and name in vectors
-        else access.NARROW
-        for name, x in views.items()
-    ]
-    return lanes, tuple(modes)
+    return lanes, {
+        name: access.mode_of(x, lanes, call.vectors.get(name, ()), write=name == "out")
+        for name, x in vectors.items()
+        if lanes > 1
+    }
 
 
 @by_geometry
