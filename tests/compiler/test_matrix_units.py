@@ -245,7 +245,7 @@ FAULTS = {
     ),
     "a failed build": ("#define UNIT_DEPTH 16", "#error planted", r"did not build \(.*planted"),
     "a weak wait": ("stages, STAGES - 2)", "stages, STAGES - 1)", "sums of its check"),
-    "unmasked channels": ("LESSER(channels - tap.s0, 8)", "8", "sums of its check"),
+    "unmasked channels": ("LESSER(now.channels, 8)", "8", "sums of its check"),
 }
 
 
