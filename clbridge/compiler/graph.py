@@ -44,7 +44,9 @@ class OnnxNode:
 
     def __str__(self) -> str:
         """Describe the node for a message. A node with no name is identified by its output."""
-        op_type = self.op_type if self.op_type.isidentifier() else repr(self.op_type)
+        joined = self.op_type == "+".join(node.op_type for node in self.originals)
+        op_type = self.originals[0].op_type if joined else self.op_type
+        op_type = op_type if op_type.isidentifier() else repr(op_type)
         which = repr(self.name) if self.name else f"that makes {self.outputs[0]!r}"
         return f"The {op_type} node {which}"
 

@@ -54,6 +54,7 @@ class Compiler:
         self.memo: dict[Any, Any] = {}
         body, signature = model.graph, model.signature
         patterns.rewrite(body)
+        self._makers = {name: node for node in body.nodes for name in node.outputs}
         optional = dict.fromkeys(set(signature.inputs) - set(signature.required))
         #: The stage with which each run starts.
         self.first = Stage(body.nodes, list(dict.fromkeys(body.outputs)), optional | body.constants)
@@ -97,6 +98,8 @@ class Compiler:
             if not self.target.supports(x.dtype):
                 target, x = _as_bits(target), _as_bits(x)
             builder.assign(target, x)
+            if x.size:  # An overflow in this copy is that of the node that made the value.
+                builder.layers[-1].last_node = self._makers.get(name)
 
         for name in stage.outputs:
             if name in values:

@@ -44,10 +44,12 @@ def summary(target: Target, layers: int | None) -> str:
         return f"Products in half precision will run on the {_name(target)}."
     if layers:
         return f"{layers} layer(s) run on the {_name(target)}."
-    return (
+    text = (
         f"No layer runs on the {_name(target)}, which serves only products in half precision that "
-        "are not very small. For a float32 model, add the option {'precision': 'float16'}."
+        "are not very small."
     )
+    advice = " If the model is in float32, add the option {'precision': 'float16'}."
+    return text if target.half else text + advice
 
 
 def count_layers(plan: Plan) -> int:

@@ -95,6 +95,53 @@ def test_an_l2_norm(g, size, spelling):
     assert_allclose(g.result(y), wide / np.linalg.norm(wide, axis=1, keepdims=True), 2e-3)
 
 
+SQUARES = {
+    "plain": lambda g, x: g.node("Mul", x, x),
+    "scaled": lambda g, x: g.node("Mul", g.node("Neg", x), g.node("Mul", x, g.constant(-1))),
+    "masked": lambda g, x: g.node("Mul", g.node("Mul", x, x), g.given(np.ones((1, 16, 4, 16)))),
+}
+
+
+@pytest.mark.parametrize("size", [300, 1e-4])
+@pytest.mark.parametrize("mixer", ["Conv", "MatMul"])
+@pytest.mark.parametrize("square", SQUARES)
+def test_a_variance_that_is_blurred_twice(on_gpu, square, mixer, size):
+    g, values = on_gpu, size * np.random.default_rng(0).choice([-1, 1], (1, 16, 4, 16))
+    energy = SQUARES[square](g, x := g.given(values))
+    for _ in range(2):
+        if mixer == "Conv":
+            energy = g.node("Conv", energy, g.constant(np.ones((16, 1, 1, 1))), group=16)
+        else:
+            energy = g.node("MatMul", energy, g.constant(np.full((16, 16), 1 / 16)))
+    assert_allclose(g.result(g.node("Div", x, g.node("Sqrt", energy))), np.sign(values), 2e-3)
+
+
+def test_a_soft_argmax(queue, kernels):
+    g = Half(queue, kernels, "f4")
+    weights = g.node("Softmax", g.given(50 * np.eye(1, 3840, 3001)))
+    assert_allclose(g.result(g.node("MatMul", weights, g.constant(np.c_[:3840]))), 3001, 1e-6)
+
+
+@pytest.mark.parametrize("side", ["left", "right"])
+def test_any_product_that_gives_coordinates(queue, side):
+    g, places = Half(queue, "gpu", "f4"), np.arange(256).reshape(16, 16) + 12_000
+    operands = [g.node("Add", g.given(places), g.given(np.zeros(16))), g.constant(np.eye(16))]
+    y = g.node("Floor", g.node("MatMul", *operands[:: 1 if side == "left" else -1]))
+    assert_array_equal(g.result(y), places)
+
+
+@pytest.mark.parametrize("op_type", ["Concat", "Slice"])
+def test_an_output_that_overflows_in_its_last_copy_names_a_node(queue, kernels, op_type):
+    g = Half(queue, kernels, "f2")
+    y = g.node("MatMul", g.given(np.full((2, 16), 300)), g.constant(np.full((16, 16), 30)))
+    if op_type == "Concat":
+        y = g.node("Concat", y, y, axis=0)
+    else:
+        y = g.node("Slice", y, g.weight([1]), g.weight([2]))
+    with pytest.raises(cb.BridgeError, match=f"The (MatMul|{op_type}) node .* overflows in half"):
+        g.result(y)
+
+
 @pytest.mark.parametrize("op_type", ["Conv", "ConvTranspose"])
 @pytest.mark.parametrize(("weight", "scale", "x"), [(30, 2, 1e-3), (1e-3, 3e-7, 6e4)])
 def test_a_fold_that_would_overflow_or_vanish(g, op_type, weight, scale, x):

@@ -119,7 +119,7 @@ class _Findings:
     facts: dict[str, Any]
     #: This makes the sessions for a trace, each with its source of inputs.
     traced: Callable[[], list[tuple[cb.Session, Source]]]
-    layers: Sequence[layers.Layer] = ()
+    layers: Sequence[layers.LayerTime] = ()
 
 
 def _with_profiling(queue: cl.CommandQueue) -> cl.CommandQueue:

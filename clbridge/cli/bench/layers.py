@@ -23,7 +23,7 @@ _REARRANGING = "elementwise"
 
 
 @dataclass(frozen=True)
-class Layer:
+class LayerTime:
     """A node, with whatever was fused into it."""
 
     name: str
@@ -37,7 +37,9 @@ class Layer:
     kernels: dict[str, int]
 
 
-def profile(session: cb.Session, inputs: Mapping[str, cb.Tensor], seconds: float) -> list[Layer]:
+def profile(
+    session: cb.Session, inputs: Mapping[str, cb.Tensor], seconds: float
+) -> list[LayerTime]:
     """Return the layers in the order in which they start. The queue must have profiling on."""
     out = session.run(inputs)
     runs: list[dict[tuple[str, str], float]] = []
@@ -57,7 +59,7 @@ def profile(session: cb.Session, inputs: Mapping[str, cb.Tensor], seconds: float
         operations = _operations(own) if _ARITHMETIC.search(op_type) else None
         gflops = operations / median / 1e9 if operations and median else None
         kernels = dict(collections.Counter(command.name for command in own))
-        layers.append(Layer(name, op_type, median, operations, gflops, kernels))
+        layers.append(LayerTime(name, op_type, median, operations, gflops, kernels))
     return layers
 
 

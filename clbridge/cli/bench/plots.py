@@ -8,7 +8,7 @@ from typing import Any
 
 from clbridge.cli import report
 from clbridge.cli.bench import tables
-from clbridge.cli.bench.layers import Layer
+from clbridge.cli.bench.layers import LayerTime
 from clbridge.cli.bench.results import ALONE, INWARD, MODEL, OUTWARD, PREPARE, Case, Segment, Way
 from clbridge.errors import require
 
@@ -27,7 +27,7 @@ def new_figure() -> Any:
 
 
 def save(
-    figure: Any, cases: Sequence[Case], layers: Sequence[Layer], setting: str, path: Path
+    figure: Any, cases: Sequence[Case], layers: Sequence[LayerTime], setting: str, path: Path
 ) -> None:
     if cases[0].ways[0].stages:
         title = _drawable(cases[0].name)
@@ -52,7 +52,7 @@ def _drawable(text: str) -> str:
     return "".join(c if ord(c) in known else ascii(c)[1:-1] for c in report.plain(text))
 
 
-def _model(figure: Any, case: Case, layers: Sequence[Layer]) -> None:
+def _model(figure: Any, case: Case, layers: Sequence[LayerTime]) -> None:
     slowest = sorted(layers, key=lambda layer: -layer.seconds)[:_SLOWEST_LAYERS]
     heights = [_MARGINS + _ROW * len(case.ways)]
     heights += [0.9 + 0.22 * len(slowest)] * bool(slowest)
@@ -112,7 +112,7 @@ def _copies(axes: Any, ways: Sequence[Way]) -> None:
     axes.set_title("The copy overhead, on its own scale", loc="left", fontsize=10)
 
 
-def _layers(axes: Any, slowest: Sequence[Layer], count: int) -> None:
+def _layers(axes: Any, slowest: Sequence[LayerTime], count: int) -> None:
     for row, layer in enumerate(slowest):
         axes.barh(row, 1e6 * layer.seconds, 0.62, color=_COLOURS[MODEL])
         parts = [report.duration(layer.seconds), _drawable(tables.short(layer.op_type))]

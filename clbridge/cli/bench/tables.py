@@ -6,7 +6,7 @@ from collections.abc import Iterator, Sequence
 
 from clbridge.cli import report
 from clbridge.cli.bench.advice import Recommendation
-from clbridge.cli.bench.layers import Layer
+from clbridge.cli.bench.layers import LayerTime
 from clbridge.cli.bench.providers import ProviderReport
 from clbridge.cli.bench.results import (
     ALONE,
@@ -105,7 +105,7 @@ def _notes(found: ProviderReport) -> Iterator[str]:
         yield report.plain(f"{found.name} left nodes to the CPU: {counts}.")
 
 
-def of_layers(layers: Sequence[Layer] | None) -> str:
+def of_layers(layers: Sequence[LayerTime] | None) -> str:
     if layers is None:
         return "There are no times by layer, because the opencl provider failed."
     total = sum(layer.seconds for layer in layers)

@@ -17,7 +17,7 @@ from clbridge.model.source import path_or_bytes, read_proto
 
 
 @dataclass(frozen=True)
-class Layer:
+class NodeResult:
     name: str
     op_type: str
     outputs: tuple[str, ...]
@@ -29,7 +29,7 @@ class Layer:
 class ExposedModel:
     model: Path | bytes
     #: The layers, sorted so that each comes after those that it reads from.
-    layers: list[Layer]
+    layers: list[NodeResult]
     #: The outputs that the model had to begin with.
     outputs: list[str]
     #: The CPU provider's value for every output.
@@ -44,7 +44,7 @@ def expose(path: Path, values: Values) -> ExposedModel:
     graph = ir.serde.deserialize_model(proto).graph
     graph.sort()
     layers = [
-        Layer(
+        NodeResult(
             node.name or "",
             node.op_type,
             tuple(value.name for value in node.outputs if value.name),

@@ -45,7 +45,9 @@ def verdicts(
             continue
         found = {n: agreement.compare(x.get(), expected[n], tolerance) for n, x in outputs.items()}
         name, worst = max(found.items(), key=lambda item: item[1].error)
-        if worst.agrees:
+        if worst.agrees and not worst.error:
+            yield "ok", f"{label} every output is identical."
+        elif worst.agrees:
             yield "ok", f"{label} every output is within {worst.error:.1e} of its largest value."
         else:
             yield "WARNING", f"{label} {name!r} {worst.text}."

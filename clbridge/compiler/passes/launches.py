@@ -44,8 +44,8 @@ class Fault(NamedTuple):
         if self.overflow is None:
             return f"{self.node} was given an index that is out of range. Check the model's inputs."
         last, is_output = self.overflow
-        who = str(self.node or "A constant or an input")
-        if last and last is not self.node:
+        who = str(self.node or last or "A constant or an input")
+        if self.node and last and last is not self.node:
             who += f", followed by t{str(last)[1:]},"
         cure = (
             "Export the model with that output in float32"

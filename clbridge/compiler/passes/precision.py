@@ -2,8 +2,8 @@
 
 Kernels compute in float32, and an activation is stored in float32 unless half gains something. That
 is so for the operands of products and depthwise convolutions, and for what is only moved or pooled
-on its way to them. Even of those, wide values and coordinates stay in float32, and so do the layers
-whose rounding costs the most for the time that it saves.
+on its way to them. Even of those, wide values, statistics and coordinates stay in float32, and so
+do the layers whose rounding costs the most for the time that it saves.
 
 What still overflows is reported by the kernel that stores it.
 """
@@ -28,7 +28,13 @@ from clbridge.compiler.layers import (
     Resample,
     Window,
 )
-from clbridge.compiler.passes.wide_values import COORDINATES, Origins, channels_of, coordinates_in
+from clbridge.compiler.passes.wide_values import (
+    COORDINATES,
+    Origins,
+    channels_of,
+    coordinates_in,
+    statistics_in,
+)
 from clbridge.compiler.views import Buffer, View
 
 #: A first layer with fewer channels reads a picture. Edge filters on its large, similar values
@@ -49,7 +55,7 @@ def choose_precision(g: Builder, layers: list[Layer]) -> None:
         return
     # Some kernels store their outputs directly, and not through the check for overflow.
     unchecked = {layer.out.buffer for layer in layers if not layer.FUSABLE}
-    exact = {*Origins(g, layers).wide, *coordinates_in(layers), *unchecked}
+    exact = {*Origins(g, layers).wide, *statistics_in(layers), *coordinates_in(layers), *unchecked}
 
     def allowed(x: View) -> bool:
         if x.dtype not in (FLOAT16, FLOAT32) or x.buffer in exact:
@@ -67,6 +73,7 @@ def choose_precision(g: Builder, layers: list[Layer]) -> None:
         for layer in before
         if layer.dtype in narrowable
         and channels_of(layer) >= (COORDINATES + 1 if before[layer] else _PICTURE_CHANNELS)
+        and not _weighs_points(layer)
         and all(map(allowed, layer.operands()))
     }
     spared = _spared(chosen, before, after) if chosen else []
@@ -89,6 +96,11 @@ def choose_precision(g: Builder, layers: list[Layer]) -> None:
             for x in _moved(layer):
                 if x.buffer.in_arena and allowed(x):
                     narrow(x)
+
+
+def _weighs_points(layer: Product | Window) -> bool:
+    """Whether its matrix may be a table of positions, as in a soft argmax."""
+    return isinstance(layer, Product) and not layer.stencil and layer.columns <= COORDINATES
 
 
 _Depths = dict[Product | Window, int]

@@ -3,6 +3,8 @@
 - A value is *wide* by its origin if it is a square, a sum, a power or an index. It stays wide until
   it is combined with ordinary data, or its root is taken. What is computed from a constant beyond
   half's range is wide too.
+- A value is a *statistic* by its use if it lies between a multiplication of data and a root, a
+  logarithm or a division, however it is weighted, blurred or summed on the way.
 - A value is a *coordinate* by its use if it flows into a grid, an index or an angle.
 """
 
@@ -37,6 +39,9 @@ COORDINATES = 4
 _GROWING = {"pow", "exp", "expm1", "sinh", "cosh"}
 #: These lose all their precision where their argument is large.
 _PERIODIC = {"sin", "cos", "tan", "floor", "ceil", "rint", "fmod"}
+#: These magnify what is small in their last argument.
+_NORMALISING = {"sqrt", "log", "div"}
+_SCALE_KEEPING = {*CASTS, *CLIPS, "add", "sub", "neg", "abs", "relu", "max", "min", "where"}
 
 
 class _Kind(enum.IntEnum):
@@ -118,6 +123,45 @@ def _quotient(above: _Kind, below: _Kind) -> _Kind:
     return _Kind.WIDE if (above, below) == (_Kind.CONSTANT, _Kind.DATA) else max(above, below)
 
 
+def statistics_in(layers: list[Layer]) -> set[Buffer]:
+    """Find the buffers that come from a multiplication of data, and go on to normalise."""
+    multiplied: set[Buffer] = set()
+    for layer in layers:
+        steps = layer.expression
+        if any(x.buffer in multiplied for x in layer.reads()) or any(
+            step.op == "pow" or len(_factors(steps, step)) == 2 for step in steps
+        ):
+            multiplied.add(layer.out.buffer)
+    found: set[Buffer] = set()
+    for layer in reversed(layers) if multiplied else ():
+        steps = layer.expression
+        needed = {len(steps) - 1} if layer.out.buffer in found else set()
+        for place, step in reversed(list(enumerate(steps))):
+            if step.op in _NORMALISING:
+                needed.add(step.arguments[-1])
+            elif step.op == "pow" and _is_root(steps[step.arguments[1]]):
+                needed.add(step.arguments[0])
+            if place not in needed:
+                continue
+            if step.op == "load":
+                found.update({step.leaf.buffer} & multiplied)
+            elif step.op == "value" and not isinstance(layer, Attention | Normalisation):
+                found.update({x.buffer for x in layer.operands()} & multiplied)
+            elif step.op in (*_SCALE_KEEPING, "div") or len(_factors(steps, step)) == 1:
+                needed.update(step.arguments)
+    return found
+
+
+def _factors(expression: Expression, step: Instruction) -> list[Instruction]:
+    """If the step is a multiplication, its arguments that are not constants."""
+    given = (expression[place] for place in step.arguments if step.op == "mul")
+    return [x for x in given if not (x.op == "number" or (x.op == "load" and x.leaf.known))]
+
+
+def _is_root(exponent: Instruction) -> bool:
+    return exponent.op == "number" and bool(exponent.leaf < 1)
+
+
 def coordinates_in(layers: list[Layer]) -> set[Buffer]:
     """Follow the layers backwards, to find the buffers that are used as coordinates."""
     found: set[Buffer] = set()
@@ -142,8 +186,10 @@ def _is_truncation(step: Instruction) -> bool:
 
 
 def _coordinates_among_operands(layer: Layer) -> list[View]:
-    """Of a layer whose result is coordinates. A network that predicts them reads none."""
+    """Of a layer whose result is coordinates. A network that predicts them reads none.
+
+    One operand is enough to keep a product in float32. A constant leads no further back.
+    """
     if isinstance(layer, Product | Window) and layer.matrix and channels_of(layer) > COORDINATES:
-        weighs_points = isinstance(layer, Product) and layer.columns <= COORDINATES
-        return [layer.matrix] if weighs_points else []
+        return [min(layer.operands(), key=lambda x: (not x.known, x.size))]
     return [] if isinstance(layer, Attention | Normalisation) else layer.operands()
