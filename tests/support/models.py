@@ -19,7 +19,7 @@ NONZERO = "(float[3] x) => (int64[1, K] y) { y = NonZero(x) }"
 
 def plain_run(source, inputs):
     """What ONNX Runtime gives without clbridge."""
-    source = source.SerializeToString() if hasattr(source, "graph") else str(source)
+    source = source.SerializeToString() if hasattr(source, "graph") else source
     session = ort.InferenceSession(source, providers=["CPUExecutionProvider"])
     return dict(
         zip((o.name for o in session.get_outputs()), session.run(None, inputs), strict=True)
