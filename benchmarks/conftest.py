@@ -23,6 +23,7 @@ _RATIOS = {}
 def pytest_addoption(parser):
     parser.addoption("--seconds", type=float, default=2.0, help="how long to time each comparison")
     parser.addoption("--tune", type=float, default=20.0, help="how long to tune each model")
+    parser.addoption("--rehearse", action="store_true", help="race PyTorch's CPU code, not cuDNN")
     parser.addoption("--patience", type=float, default=180.0, help="how long to wait for a process")
 
 

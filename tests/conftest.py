@@ -161,9 +161,9 @@ def command(capsys):
 def no_children(monkeypatch):
     """Makes bench take its first results in this process, which is quicker and can be patched."""
 
-    def here(request, timeout):
+    def here(work, timeout, loud=False):
         try:
-            return startup.first_result(request)
+            return work()
         except ValueError as error:
             raise cb.BridgeError(str(error)) from error
 

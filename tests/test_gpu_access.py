@@ -9,9 +9,9 @@ from clbridge.compiler.layers import Product
 from clbridge.plans.commands import Launch
 from tests.support import gpu_compilers, ptx
 from tests.support.gpu_compilers import NVIDIA, compile_for
-from tests.support.gpu_programs import CARDS, models, source_of
+from tests.support.gpu_programs import models, source_of
 from tests.support.graphs import Graph
-from tests.support.planning import compiled
+from tests.support.planning import CARDS, compiled
 
 pytestmark = [pytest.mark.compilers, pytest.mark.unguarded]
 

@@ -5,13 +5,12 @@ import pytest
 from tests.support import gpu_compilers, gpu_traffic
 from tests.support.gpu_compilers import NVIDIA, OTHERS, TARGETS, compile_for
 from tests.support.gpu_programs import (
-    CARDS,
     MODEL_USES,
     USES,
     Source,
-    is_narrow_first_layer,
     sources_of,
 )
+from tests.support.planning import UNIT_CARDS
 
 pytestmark = [pytest.mark.compilers, pytest.mark.unguarded]
 
@@ -62,20 +61,31 @@ def assert_nothing_spills(sources, target):
 @pytest.mark.parametrize("target", NVIDIA)
 @pytest.mark.parametrize("use", USES)
 def test_nothing_spills_on_nvidia(use, target):
-    assert_nothing_spills(sources_of(uses=[use]), target)
+    assert_nothing_spills(sources_of(target, uses=[use]), target)
 
 
-@pytest.mark.parametrize("part", [0, *(pytest.param(n, marks=pytest.mark.long) for n in (1, 2, 3))])
+def parts(count):
+    """These compilers are slow, so a test takes some of the programs. Long tests have the rest."""
+    rest = (pytest.param(n, marks=pytest.mark.long) for n in range(1, count))
+    return pytest.mark.parametrize("part", [0, *rest])
+
+
+@parts(len(OTHERS))
 @pytest.mark.parametrize("target", OTHERS)
 @pytest.mark.parametrize("use", USES)
 def test_nothing_spills_on_amd_and_intel(use, target, part):
-    """These compilers are slow, so each takes another quarter. The long tests have the rest."""
-    assert_nothing_spills(sources_of(uses=[use])[(OTHERS.index(target) + part) % 4 :: 4], target)
+    first = (OTHERS.index(target) + part) % len(OTHERS)
+    assert_nothing_spills(sources_of(target, uses=[use])[first :: len(OTHERS)], target)
+
+
+def unit_sources(target, file=""):
+    sources = [s for s in sources_of(target, file, ["unit"]) if "EMULATED" in s.macros]
+    assert {source.macros["EMULATED"] for source in sources} == {0}
+    return sources
 
 
 def matrix_reports(target):
-    sources = sources_of("ops/matrix_gpu.cl", [target])
-    assert {source.macros["EMULATED"] for source in sources} == {0}
+    sources = unit_sources(target, "ops/matrix_gpu.cl")
     return [(source, report) for source in sources for report in compile_for(target, source)]
 
 
@@ -83,16 +93,24 @@ def count(instructions, name):
     return sum(n for full, n in instructions.items() if full.startswith(name))
 
 
-@pytest.mark.parametrize("target", NVIDIA)
-def test_the_units_programs_use_it_and_do_not_spill(target):
-    assert_nothing_spills(sources_of(uses=[target]), target)
-    shape = {"sm_75": "m16n8k8", "sm_86": "m16n8k16"}[target]
+@parts(2)
+@pytest.mark.parametrize("target", UNIT_CARDS)
+def test_the_units_programs_use_it_and_do_not_spill(target, part):
+    sources = unit_sources(target)[part::2] + unit_sources(target, "ops/attention_gpu.cl")
+    assert_nothing_spills(sources, target)
+    for source in sources:
+        (report,) = compile_for(target, source)
+        assert report.uses_unit, label(source)
+        assert report.local_bytes <= UNIT_CARDS[target].local_memory, label(source)
+
+
+@pytest.mark.parametrize(("target", "shape"), [("sm_75", "m16n8k8"), ("sm_86", "m16n8k16")])
+def test_each_of_nvidias_forms_has_its_own_instruction(target, shape):
     for source, report in matrix_reports(target):
         assert any(count(loop, f"mma.sync.aligned.{shape}.") for loop in report.loops), label(
             source
         )
-        assert count(report.instructions, "fma.rn.f16") == 0, label(source)
-        assert report.local_bytes <= CARDS[target].local_memory, label(source)
+        assert not report.spilled, label(source)
 
 
 @pytest.mark.parametrize("target", NVIDIA)
@@ -128,31 +146,24 @@ def missed(case, reason):
 
 
 def kind_of(source):
-    if is_narrow_first_layer(source):
-        return "narrow first layer"
     macros = source.macros
-    narrow = (
-        macros["AXES"] and macros["RAGGED"] and (macros["RUN"], macros["TILE_COLUMNS"]) == (8, 16)
-    )
-    return "ragged half window" if narrow else "usual"
+    if source.file == "ops/patch_gpu.cl":
+        return "first layer"
+    if macros["DEPTHWISE"]:
+        return "pair"
+    return "8x8" if macros["ITEM_COLUMNS"] == 8 and macros["RUN"] > 1 else "usual"
 
 
-@pytest.mark.parametrize(
-    "kind",
-    [
-        "usual",
-        missed("narrow first layer", "each load and its bounds serve few multiply-adds"),
-        missed("ragged half window", "16 filters repay little for converting and trimming halves"),
-    ],
-)
-def test_the_models_main_loops_are_mostly_multiply_adds(kind):
+@pytest.mark.parametrize(("kind", "least"), [("8x8", 0.85), ("first layer", 0.7), ("usual", 0.7)])
+def test_the_models_main_loops_are_mostly_multiply_adds(kind, least):
+    files = "ops/convolve_gpu.cl", "ops/patch_gpu.cl"
     shares = [
         (report.multiply_adds, label(source))
-        for source in sources_of("ops/convolve_gpu.cl", MODEL_USES)
+        for source in sources_of("gfx1030", files, MODEL_USES)
         if kind_of(source) == kind
         for report in compile_for("gfx1030", source)
     ]
-    assert min(shares)[0] >= 0.7, min(shares)
+    assert min(shares)[0] >= least, min(shares)
 
 
 def test_oclgrinds_loads_are_counted():
@@ -194,7 +205,7 @@ preprocess.crops(frame, fmt, memory.tensor_of(queue, boxes)).get()
 
 
 def test_crops_has_no_doubles_and_reaches_simd_16_on_arc():
-    sources = sources_of("preprocess/crops_gpu.cl")
+    sources = sources_of("dg2", "preprocess/crops_gpu.cl")
     assert sources
     for source in sources:
         amd, arc = ({r.kernel: r for r in compile_for(t, source)} for t in ("gfx1030", "dg2"))

@@ -22,6 +22,7 @@ from clbridge.errors import MatrixUnitWarning
 from clbridge.hardware import from_opencl, providers, runtime
 from clbridge.hardware.placement import Placement
 from clbridge.model import probes
+from clbridge.opencl.profiles import profile_of
 from clbridge.opencl.queues import info_of
 from clbridge.opencl.tensor import empty
 
@@ -70,7 +71,13 @@ def _inventory() -> dict[str, Any]:
     except cb.BridgeError:
         pass
     obstacles = devices.obstacles(found)
-    return {"devices": found, "providers": names, "runtime": described, "obstacles": obstacles}
+    units = {
+        f"{driver.platform_index}:{driver.device_index}": profile_of(driver.device).matrix_unit
+        for device in cb.devices()
+        for driver in device.opencl
+    }
+    facts = {"runtime": described, "obstacles": obstacles, "matrix_units": units}
+    return {"devices": found, "providers": names, **facts}
 
 
 def _model(queue: cl.CommandQueue, request: dict[str, Any]) -> str:

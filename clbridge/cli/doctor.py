@@ -104,14 +104,11 @@ def _plan(found: dict[str, Any]) -> Iterator[tuple[str, list[dict[str, Any]]]]:
                 for name, settings, on in runs
                 for route in ("mapped", "staged", "svm")
             ]
-            requests.append(
-                {
-                    "check": "families",
-                    "provider": "opencl",
-                    "options": {},
-                    "families": [*families.FAMILIES],
-                }
-            )
+            opencl = {"check": "families", "provider": "opencl", "options": {}}
+            requests.append(opencl | {"families": [*families.FAMILIES]})
+            if unit := found["matrix_units"][where]:  # Its crash must not hide the other families.
+                options = {"matrix_unit": unit}
+                requests.append(opencl | {"families": ["half"], "options": options, "unit": unit})
             heading = f"{device['index']}  {device['name']}, OpenCL {where} on {driver['platform']}"
             yield heading, [request | {"opencl": where} for request in requests]
 
@@ -121,7 +118,7 @@ def _verdicts(request: dict[str, Any], timeout: float) -> Iterator[tuple[str, di
     verdict, names = _in_a_child(request, timeout), request.get("families", ())
     if "parts" in verdict:
         for family, part in verdict["parts"].items():
-            yield f"opencl, {family}", part
+            yield _label(request | {"families": [family]}), part
     elif len(names) > 1 and verdict["status"] == "FAILED":
         # One family crashed the process. Running each on its own shows which.
         alone = [
@@ -137,6 +134,8 @@ def _verdicts(request: dict[str, Any], timeout: float) -> Iterator[tuple[str, di
 def _label(request: dict[str, Any]) -> str:
     if request["check"] == "kernels":
         return "kernels"
+    if "unit" in request:
+        return f"opencl, {request['unit']} matrix unit"
     if request["check"] == "families":
         names = request["families"]
         return f"opencl, {names[0] if len(names) == 1 else 'every family'}"

@@ -34,8 +34,20 @@ FAMILIES = {
         MaxPool = MaxPool<kernel_shape = [3, 3], strides = [2, 2]>(hidden) }""",
     # These are large enough for a matrix unit.
     "half": """(float16[1, 24, 9, 11] x, float16[21, 24, 3, 3] w, float16[13, 136] a,
-        float16[136, 21] b) => (float16[1, 21, 9, 11] Conv, float16[13, 21] MatMul) {
-        Conv = Conv<pads = [1, 1, 1, 1]>(x, w)  MatMul = MatMul(a, b) }""",
+        float16[136, 21] b, float16[21, 19] v)
+        => (float16[1, 21, 9, 11] Conv, float16[13, 21] MatMul, float16[13, 19] Attention) {
+        Conv = Conv<pads = [1, 1, 1, 1]>(x, w)  MatMul = MatMul(a, b)
+        scores = MatMul(a, b)  shares = Softmax(scores)  Attention = MatMul(shares, v) }""",
+    "mobile": """(float[1, 3, 13, 14] x) => (float[1, 20, 7, 7] Conv)
+        <float zero = {0}, float count = {540}, float one = {1}, int64[4] first = {20, 3, 3, 3},
+        int64[4] second = {20, 1, 3, 9}, int64[4] third = {20, 27, 1, 1}, int64[1] start = {0},
+        int64[1] three = {3}, int64[1] twenty = {20}, int64[1] channels = {1}> {
+        steps = Range(zero, count, one)  wave = Sin(steps)  w = Reshape(wave, first)
+        lines = Reshape(wave, second)  taps = Slice(lines, start, three, three)
+        rows = Reshape(wave, third)  mixer = Slice(rows, start, twenty, channels)
+        hidden = Conv<pads = [1, 1, 1, 1], strides = [2, 2]>(x, w)
+        blurred = Conv<pads = [1, 1, 1, 1], group = 20>(hidden, taps)
+        Conv = Conv(blurred, mixer) }""",
     "attention": """(float[2, 21, 19] q, float[2, 19, 37] k, float[2, 37, 19] v)
         => (float[2, 21, 19] Attention) {
         scores = MatMul(q, k)  shares = Softmax(scores)  Attention = MatMul(shares, v) }""",

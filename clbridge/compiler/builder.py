@@ -34,6 +34,10 @@ class Declined(Exception):
     """A rule cannot run its node. The message completes "The node needs the CPU because"."""
 
 
+class UseDefinition(Exception):
+    """A rule leaves this form of its operator to the function by which ONNX defines it."""
+
+
 class NeedsValue(Exception):
     """A rule needs the contents of a tensor that is on the device."""
 
@@ -45,6 +49,8 @@ class Builder:
         self.layers: list[Layer] = []
         #: The node that new layers are for.
         self.node: OnnxNode | None = None
+        #: For each tensor that is another with zeros around it: that one, and the widths.
+        self.padded: dict[View, tuple[View, tuple[tuple[int, int], ...]]] = {}
 
     def call(self, graph: Graph, inputs: Mapping[str, View | None]) -> list[View]:
         """Add the nodes of a branch or a function, and return its outputs."""
@@ -228,6 +234,13 @@ class Builder:
         if len({x.dtype for x in parts}) == 1 and self.folds(shape, parts):
             return self.derive(_concatenate, axis, *parts, dtype=first.dtype)
         out, start = self.like(shape, first.dtype, *parts), 0
+        alike = all(x._replace(offset=first.offset) == first for x in others)
+        if alike and (grid := _grid_of([x.offset for x in parts])):  # Then one copy makes it all.
+            counts, steps = zip(*grid, strict=True)
+            self.assign(
+                out.split(axis, *counts, first.shape[axis]), first.splice(axis, 0, counts, steps)
+            )
+            return out
         for x in parts:
             self.assign(out.slice(axis, start, start := start + x.shape[axis]), x)
         return out
@@ -253,12 +266,27 @@ class Builder:
                 self.assign(inner.slice(axis, start, stop), fill or full((), 0, x.dtype))
             inner = inner.slice(axis, low, low + x.shape[axis])
         self.assign(inner, x)
+        if x.size and (fill is None or (fill.known and not fill.numpy().any())):
+            self.padded[out] = x, widths
         return out
 
 
 def computed(dtype: DType) -> DType:
     """The type in which values of ``dtype`` are computed."""
     return FLOAT32 if dtype == FLOAT16 else dtype
+
+
+def _grid_of(offsets: list[int]) -> list[tuple[int, int]] | None:
+    """The length and the stride of each axis of a grid that has these offsets, in this order."""
+    if len(offsets) == 1:
+        return []
+    step = offsets[1] - offsets[0]
+    breaks = (n for n, offset in enumerate(offsets) if offset != offsets[0] + n * step)
+    starts = offsets[:: (run := next(breaks, len(offsets)))]
+    if offsets != [start + n * step for start in starts for n in range(run)]:
+        return None
+    outer = _grid_of(starts)
+    return None if outer is None else [*outer, (run, step)]
 
 
 @functools.lru_cache(maxsize=256, typed=True)

@@ -14,6 +14,7 @@ from typing import Any, ClassVar, Literal, NamedTuple, Self
 
 from clbridge.compiler.expressions import FLOAT32, Expression, Instruction, loads, with_views
 from clbridge.compiler.graph import OnnxNode
+from clbridge.compiler.target import Target
 from clbridge.compiler.views import View
 from clbridge.plans.layout import DType, Shape
 
@@ -43,8 +44,13 @@ class Layer:
         """Whether its kernels compute a vector of outputs at a time."""
         return True
 
+    @property
+    def inner(self) -> Expression:
+        """Element-wise operators that its kernel applies on the way, to other values."""
+        return ()
+
     def operands(self) -> list[View]:
-        return [x for name in self.OPERANDS if (x := getattr(self, name))]
+        return [x for name in self.OPERANDS if (x := getattr(self, name))] + loads(self.inner)
 
     def reads(self) -> list[View]:
         return self.operands() + loads(self.expression)
@@ -104,6 +110,8 @@ class Product(Layer):
     #: The method, once it is chosen. If that splits the sum, ``out`` is for the first of ``parts``.
     method: Any = None
     parts: int = 1
+    #: The depthwise convolution that makes ``x`` for this layer alone, if a method could do both.
+    before: Window | None = None
 
     OPERANDS = ("x", "matrix")
 
@@ -160,6 +168,19 @@ class Window(Layer):
 
 
 @dataclass(eq=False)
+class Pair(Product):
+    """A pointwise convolution that also computes ``before``. ``x`` is that layer's input."""
+
+    @property
+    def inner(self) -> Expression:
+        return self.before.expression if self.before else ()
+
+
+#: The queries that give zeros and not NaN: none, those whose keys are all masked, or all such.
+ZEROS = ("never", "masked", "nan")
+
+
+@dataclass(eq=False)
 class Attention(Layer):
     """``softmax(scores(queries @ keys)) @ values``, for matrices with the same batch axes."""
 
@@ -168,13 +189,27 @@ class Attention(Layer):
     values: View
     #: What scales and masks the first product. Its tensors have the axes of that product.
     scores: Expression
-    #: Whether a query whose softmax is NaN gives zeros.
-    hide_nan: bool
+    #: One of ``ZEROS``.
+    zeros: str
+    #: If it is causal, a query sees the keys up to its own number plus this.
+    diagonal: int | None = None
 
     OPERANDS = ("queries", "keys", "values")
 
-    def operands(self) -> list[View]:
-        return super().operands() + loads(self.scores)
+    def has_kernel(self, target: Target) -> bool:
+        """Otherwise it has to be spelt out. A single query has few scores to store."""
+        (queries, depth), (keys, width) = self.queries.shape[-2:], self.values.shape[-2:]
+        # A CPU keeps its queries and their sums on the stack.
+        fits = max(depth, width) <= 256 if target.cpu else target.profile.group_limit >= 128
+        # The kernels add up their chunks of keys in turn, so more keys would round too much.
+        return fits and queries > 1 and keys <= (2**17 if target.cpu else 98_304)
+
+    @property
+    def inner(self) -> Expression:
+        return self.scores
+
+    def with_views(self, change: Callable[[View], View]) -> Self:
+        return super().with_views(change).replace(scores=with_views(self.scores, change))
 
 
 @dataclass(eq=False)

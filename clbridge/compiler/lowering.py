@@ -11,10 +11,13 @@ from clbridge.compiler.builder import Builder
 from clbridge.compiler.layers import Layer, Product, Window
 from clbridge.compiler.methods.calls import Method
 from clbridge.compiler.passes.attention import recognise_attention
+from clbridge.compiler.passes.copies import remove_copies
 from clbridge.compiler.passes.fusion import fuse
 from clbridge.compiler.passes.launches import Fault, make_launches
 from clbridge.compiler.passes.padding import pad_channels
+from clbridge.compiler.passes.pairs import find_pairs
 from clbridge.compiler.passes.precision import choose_precision
+from clbridge.compiler.passes.siblings import join_siblings
 from clbridge.compiler.target import Target
 from clbridge.compiler.unit_check import check_for
 from clbridge.plans.plan import Plan
@@ -24,7 +27,8 @@ def optimise(target: Target, memo: dict[Any, Any], layers: list[Layer]) -> list[
     """Run the passes that come before the choice of methods."""
     layers = fuse(recognise_attention(Builder(target, memo), layers))
     choose_precision(Builder(target, memo), layers)
-    return layers if target.cpu else pad_channels(target, layers)
+    layers = remove_copies(target, join_siblings(Builder(target, memo), layers))
+    return layers if target.cpu else find_pairs(pad_channels(target, layers))
 
 
 def with_methods(

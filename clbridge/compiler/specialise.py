@@ -6,6 +6,7 @@ Each node is folded into a constant, turned into layers, or left for a later sta
 from __future__ import annotations
 
 import collections
+import contextlib
 from collections.abc import Mapping, MutableMapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any, TypeAlias
@@ -14,7 +15,7 @@ import numpy as np
 import onnx
 
 from clbridge.compiler import fallback
-from clbridge.compiler.builder import Builder, Declined, NeedsValue
+from clbridge.compiler.builder import Builder, Declined, NeedsValue, UseDefinition
 from clbridge.compiler.expressions import FLOAT16, STORED
 from clbridge.compiler.graph import Graph, Model, OnnxNode, definition
 from clbridge.compiler.halves import fits_in_half
@@ -169,8 +170,9 @@ class Specialiser(Builder):
             if x and x.dtype not in STORED:
                 raise Declined(f"no kernel takes {x.dtype}")
         if rule := RULES.get(node.op_type):
-            outputs = rule(self, node, *inputs)
-            return [outputs] if isinstance(outputs, View) else outputs
+            with contextlib.suppress(UseDefinition):
+                outputs = rule(self, node, *inputs)
+                return [outputs] if isinstance(outputs, View) else outputs
         # Most definitions need only the ranks, and then one serves for inputs of every size.
         for shaped in (False, True):
             types = tuple(x and (x.dtype, x.shape if shaped else (None,) * x.rank) for x in inputs)

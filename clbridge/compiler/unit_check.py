@@ -16,14 +16,15 @@ import numpy as np
 from numpy.typing import NDArray
 
 from clbridge.compiler.builder import Builder
-from clbridge.compiler.expressions import FLOAT16, FLOAT32, Instruction
-from clbridge.compiler.layers import Product, Stencil
-from clbridge.compiler.methods.calls import Method, Trial
+from clbridge.compiler.expressions import FLOAT16, FLOAT32, Instruction, leaf_for
+from clbridge.compiler.layers import Attention, Elementwise, Layer, Product, Stencil
+from clbridge.compiler.methods.attention import SIDE
+from clbridge.compiler.methods.calls import Method, ProductTrial, Trial
 from clbridge.compiler.methods.gpu_methods import Tiled
 from clbridge.compiler.methods.gpu_products import PANEL
 from clbridge.compiler.passes.launches import make_launches
 from clbridge.compiler.target import Target
-from clbridge.compiler.views import Buffer, View, dense
+from clbridge.compiler.views import Buffer, View, constant, dense
 from clbridge.integers import ceil_div, round_up
 from clbridge.plans.commands import Address, Argument, Constant, Fill, Launch
 from clbridge.plans.layout import Shape, new_layout
@@ -41,6 +42,29 @@ _CHANNELS = {0: 136, 2: 24, 3: 24}
 
 @functools.lru_cache(maxsize=MAX_PROGRAMS)
 def check_for(target: Target, kernel: Kernel, trial: Trial) -> Check:
+    if isinstance(trial, ProductTrial):
+        found, expected = _products(target, trial)
+    else:
+        found, expected = _attentions(target)
+    (launch,), (sums,) = found.launches(), found.results
+    commands = Fill(sums.address, sums.layout.nbytes, 255), _redirected(launch, kernel, sums)
+    return Check(kernel.program, dataclasses.replace(found, commands=commands) + expected)
+
+
+def _attentions(target: Target) -> tuple[Plan, Plan]:
+    """Without its softmax, attention is two products. NumPy gives their sums."""
+    random, count, depth = np.random.default_rng(0), SIDE + 5, 37
+    q, k, v = (random.integers(-2, 3, (n, count)) for n in (depth, depth, SIDE + 3))
+    sums = constant(q.T @ k @ v.T, FLOAT32)
+    queries, keys, values = (_surrounded(x, 1, round_up(len(x), 8)) for x in (q, k, v))
+    found, expected = (_result(slot, sums.shape) for slot in ("found", "expected"))
+    value = (Instruction("value", FLOAT32),)
+    layer = Attention(found, queries.move(0, 1), keys, values.move(0, 1), value, "never")
+    copy = Elementwise(expected, expression=(leaf_for(sums),))
+    return _plan(target, layer.replace(expression=value)), _plan(target, copy)
+
+
+def _products(target: Target, trial: ProductTrial) -> tuple[Plan, Plan]:
     window, depth = _WINDOWS[trial.axes], _CHANNELS[trial.axes]
     channels = depth if trial.wide and not trial.ragged else depth - 3
     planes = 2 if trial.axes == 3 else 1
@@ -73,9 +97,7 @@ def check_for(target: Target, kernel: Kernel, trial: Trial) -> Check:
         _matrix(matrix, channels),
         stencil,
     )
-    (launch,), (sums,) = found.launches(), found.results
-    commands = Fill(sums.address, sums.layout.nbytes, 255), _redirected(launch, kernel, sums)
-    return Check(kernel.program, dataclasses.replace(found, commands=commands) + expected)
+    return found, expected
 
 
 def _in_nan(size: int) -> tuple[NDArray[Any], Buffer]:
@@ -114,12 +136,19 @@ def _product(
     stencil: Stencil | None,
 ) -> Plan:
     """Plan one launch, which writes its sums to ``slot`` as [pixel][column]."""
-    buffer = Buffer(math.prod(shape), FLOAT32, FLOAT32, slot=slot)
-    out = dense(buffer, shape, range(len(shape))[::-1])
-    expression = (Instruction("value", FLOAT32),)
-    layer = Product(out, x, matrix, 0, stencil, True, method, expression=expression)
+    out, value = _result(slot, shape[::-1]), (Instruction("value", FLOAT32),)
+    out = out.transpose(*range(out.rank)[::-1])
+    return _plan(target, Product(out, x, matrix, 0, stencil, True, method, expression=value))
+
+
+def _result(slot: str, shape: Shape) -> View:
+    return dense(Buffer(math.prod(shape), FLOAT32, FLOAT32, slot=slot), shape)
+
+
+def _plan(target: Target, layer: Layer) -> Plan:
+    buffer = layer.out.buffer
+    results = (TensorRef(str(buffer.slot), new_layout((buffer.size,), FLOAT32)),)
     plan = make_launches(Builder(target, {}), [layer]).plan
-    results = (TensorRef(slot, new_layout(shape[::-1], FLOAT32)),)
     return dataclasses.replace(plan, outputs=results, results=results)
 
 

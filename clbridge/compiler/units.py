@@ -2,11 +2,12 @@
 
 from __future__ import annotations
 
+from clbridge.compiler.methods.matrix_units import LADDERS
 from clbridge.compiler.target import Target
 from clbridge.plans.plan import Plan
 from clbridge.plans.profile import Profile
 
-UNITS = ("nvidia",)
+UNITS = tuple(LADDERS)
 #: The units that have given right results on a real card, which "auto" may therefore take.
 PROVEN: frozenset[str] = frozenset()
 

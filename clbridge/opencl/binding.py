@@ -200,9 +200,7 @@ def _run_check(info: QueueInfo, check: Check) -> None:
     except (cl.Error, GroupTooLarge) as error:
         raise CheckFailed(f"its program did not run ({error})") from error
     if wrong := np.count_nonzero(found != expected):
-        raise CheckFailed(
-            f"{wrong:,} of the {found.size:,} sums of its check differ from the portable kernel's"
-        )
+        raise CheckFailed(f"{wrong:,} of the {found.size:,} sums of its check are wrong")
     built.checked = True
 
 

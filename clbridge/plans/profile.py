@@ -40,6 +40,11 @@ class Profile(NamedTuple):
         return min(self.group_limit, 128)
 
     @property
+    def many_registers(self) -> bool:
+        """Whether a work item can have about 250 registers. Intel's have at most 128."""
+        return self.vendor in ("amd", "nvidia")
+
+    @property
     def pixel_group(self) -> tuple[int, int]:
         """The work group of a kernel in which each work item has one place in a picture."""
         across = min(self.group_limit, 32)

@@ -72,18 +72,28 @@ def _kernel(program: Program, name: str) -> Kernel:
     return Kernel(program, name, parameters_of(program.source, name))
 
 
-def program(profile: Profile, file: str, macros: Mapping[str, int], generated: str = "") -> Program:
+def program(
+    profile: Profile,
+    file: str,
+    macros: Mapping[str, int],
+    generated: str = "",
+    flags: tuple[str, ...] = (),
+) -> Program:
     """Macros are integers, so that no user's text can reach the compiler."""
-    return _program(file, tuple(macros.items()), profile.exact_division, generated)
+    return _program(file, tuple(macros.items()), profile.exact_division, generated, flags)
 
 
 @functools.lru_cache(maxsize=MAX_PROGRAMS)
 def _program(
-    file: str, macros: tuple[tuple[str, int], ...], exact_division: bool, generated: str
+    file: str,
+    macros: tuple[tuple[str, int], ...],
+    exact_division: bool,
+    generated: str,
+    flags: tuple[str, ...],
 ) -> Program:
     # Without -w, PoCL prints a count of its warnings to standard error. A CPU without AVX-512 gets
     # dozens.
-    options = ("-w", *(f"-D{name}={int(value)}" for name, value in macros))
+    options = ("-w", *(f"-D{name}={int(value)}" for name, value in macros), *flags)
     if exact_division:
         options += ("-cl-fp32-correctly-rounded-divide-sqrt",)
     return Program(file, options, generated)

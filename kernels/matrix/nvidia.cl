@@ -1,4 +1,4 @@
-// The matrix unit of NVIDIA's RTX 20 and later, behind the interface that matrix_gpu.cl describes.
+// The matrix unit of NVIDIA's RTX 20 and later, behind the interface that unit.cl describes.
 //
 // The lane layouts are those of NVIDIA's PTX ISA, in its sections "Matrix Fragments for
 // mma.m16n8k8", "Matrix Fragments for mma.m16n8k16 with floating point type" and "ldmatrix". A
@@ -10,12 +10,9 @@
 #define WAVE 32
 #define UNIT_PIXELS 16
 #define UNIT_COLUMNS 16
-#define UNIT_DEPTH 16
-#define UNIT_SUMS 8
-#define EXCHANGE_WORDS 6
+#define BY_COLUMN 0
 
 typedef uint4 input_fragment, weight_fragment;
-typedef struct { float4 left, right; } accumulator;
 
 #if !EMULATED
 
@@ -75,78 +72,63 @@ INLINE void start_copy(copies *own, local uint4 *stages, int to, global const ha
 // Lanes 8i to 8i + 7 name the rows of block i.
 INLINE uint4 ldmatrix(local const uint4 *stage, int chunk, bool transposed, local uint *exchange)
 {
-    const int id = get_local_id(0), lane = id % WAVE;
-    exchange[id] = chunk;
-    barrier(CLK_LOCAL_MEM_FENCE);
+    publish((uint8)chunk, exchange);
     uint words[4];
     for (int i = 0; i < 4; i++) {
-        local const uint *rows = exchange + id - lane + 8 * i;
-        const int row = lane / 4, column = lane % 4 * 2;
-#define AT(row, column) ((local const ushort *)(stage + rows[row]))[column]
+        const int row = LANE / 4, column = LANE % 4 * 2;
+#define AT(row, column) ((local const ushort *)(stage + *WORDS_OF(8 * i + row)))[column]
         words[i] = transposed ? upsample(AT(column + 1, row), AT(column, row))
                               : upsample(AT(row, column + 1), AT(row, column));
 #undef AT
     }
-    barrier(CLK_LOCAL_MEM_FENCE);
     return vload4(0, words);
 }
 
-// Row `row` of the block that the wave's lanes have put in the register `index` of the exchange.
+// Row `row` of the block that the wave's lanes have published as their register `index`.
 INLINE float8 row_of(local const uint *exchange, int index, int row)
 {
-    const int wave = get_local_id(0) / WAVE;
-    const uint4 bits = vload4(row, exchange + index * GROUP + wave * WAVE);
+    local const uint *words = WORDS_OF(4 * row) + index;
+    const uint4 bits = (uint4)(words[0], words[8], words[16], words[24]);
     return vload_half8(0, (const half *)&bits);
 }
 
 // A lane's part of the product of A's registers `a` and `a + 1` with B's register `b`.
 INLINE float4 product_of(local const uint *exchange, int a, int b)
 {
-    const int lane = get_local_id(0) % WAVE, row = lane / 4, column = lane % 4 * 2;
+    const int row = LANE / 4, column = LANE % 4 * 2;
     const float8 upper = row_of(exchange, a, row), lower = row_of(exchange, a + 1, row);
     const float8 left = row_of(exchange, b, column), right = row_of(exchange, b, column + 1);
-#define DOT(u, v) (dot(u.lo, v.lo) + dot(u.hi, v.hi))
-    return (float4)(DOT(upper, left), DOT(upper, right), DOT(lower, left), DOT(lower, right));
-#undef DOT
+    return (float4)(dot_8(upper, left), dot_8(upper, right),
+                    dot_8(lower, left), dot_8(lower, right));
 }
-
-#define SHARE(index, word) exchange[index * GROUP + get_local_id(0)] = word
 
 INLINE float4 mma_k8(uint2 a, uint b, float4 sum, local uint *exchange)
 {
-    SHARE(0, a.x), SHARE(1, a.y), SHARE(2, b);
-    barrier(CLK_LOCAL_MEM_FENCE);
-    sum += product_of(exchange, 0, 2);
-    barrier(CLK_LOCAL_MEM_FENCE);
-    return sum;
+    publish((uint8)(a, b, 0, (uint4)0), exchange);
+    return sum + product_of(exchange, 0, 2);
 }
 
 INLINE float4 mma_k16(uint4 a, uint2 b, float4 sum, local uint *exchange)
 {
-    SHARE(0, a.x), SHARE(1, a.y), SHARE(2, a.z), SHARE(3, a.w), SHARE(4, b.x), SHARE(5, b.y);
-    barrier(CLK_LOCAL_MEM_FENCE);
-    sum += product_of(exchange, 0, 4) + product_of(exchange, 2, 5);
-    barrier(CLK_LOCAL_MEM_FENCE);
-    return sum;
+    publish((uint8)(a, b, 0, 0), exchange);
+    return sum + product_of(exchange, 0, 4) + product_of(exchange, 2, 5);
 }
-
-#include "matrix/emulated_copies.cl"
 
 #endif
 
 // The blocks are: upper left, lower left, upper right, lower right.
-INLINE input_fragment load_inputs(local const uint4 *stage, int pixel, int k, local uint *exchange)
+INLINE uint4 load_inputs(INPUT_PLACE)
 {
-    const uint lane = get_local_id(0) % WAVE;
-    return ldmatrix(stage, INPUT_CHUNK(pixel + lane % 16, k / 8 + lane / 16), false, exchange);
+    return ldmatrix(stage, INPUT_CHUNK(pixel + LANE % 16, k / 8 + LANE / 16), false, exchange);
 }
 
-INLINE weight_fragment load_weights(local const uint4 *stage, int k, int column,
-                                    local uint *exchange)
+INLINE uint4 load_weights(WEIGHT_PLACE)
 {
-    const uint lane = get_local_id(0) % WAVE;
-    return ldmatrix(stage, WEIGHT_CHUNK(k + lane % 16, column / 8 + lane / 16), true, exchange);
+    const int chunk = WEIGHT_CHUNK(k + LANE % 16, column / 8 + LANE / 16, columns);
+    return ldmatrix(stage, chunk, true, exchange);
 }
+
+INLINE uint4 load_transposed(INPUT_PLACE) { return load_inputs(stage, pixel, k, exchange).xzyw; }
 
 INLINE float4 mma(uint4 a, uint2 b, float4 sum, local uint *exchange)
 {
@@ -157,19 +139,10 @@ INLINE float4 mma(uint4 a, uint2 b, float4 sum, local uint *exchange)
 #endif
 }
 
-INLINE accumulator no_sums(void) { return (accumulator){(float4)0, (float4)0}; }
-
-INLINE void multiply_add(accumulator *sums, input_fragment a, weight_fragment b,
-                         local uint *exchange)
+INLINE float8 multiply_add(uint4 a, uint4 b, float8 sums, local uint *exchange)
 {
-    sums->left = mma(a, b.lo, sums->left, exchange);
-    sums->right = mma(a, b.hi, sums->right, exchange);
-}
-
-INLINE float sum_of(accumulator sums, int e)
-{
-    const float4 four = e < 4 ? sums.left : sums.right;
-    return e % 4 == 0 ? four.x : e % 4 == 1 ? four.y : e % 4 == 2 ? four.z : four.w;
+    const float4 left = mma(a, b.lo, sums.lo, exchange);
+    return (float8)(left, mma(a, b.hi, sums.hi, exchange));
 }
 
 INLINE int pixel_of(int lane, int e) { return lane / 4 + e / 2 % 2 * 8; }

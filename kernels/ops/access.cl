@@ -120,6 +120,13 @@ INLINE void store_half(global half *p, int stride, int count, int access, real v
     store_ushort((global ushort *)p, stride, count, access, bits);
 }
 
+// The bits of eight halves, with zeros in place of all but the first `count`.
+INLINE uint4 first_halves(uint4 pairs, int count)
+{
+    const int4 even = (int4)(0, 2, 4, 6);
+    return pairs & (as_uint4(even < count) >> 16 | as_uint4(even + 1 < count));
+}
+
 // Reports a finite value that half would turn into infinity, and gives the largest half instead.
 INLINE real within_half(real value, int count, FAULT(overflow))
 {

@@ -11,6 +11,7 @@
 // DEPTH       at least the length of a row
 // MAX_PANELS  the most panels of queries that a work item has
 
+#include "ops/attention.cl"
 #include "ops/tile_cpu.cl"
 
 #define CHUNK (16 * PIXELS)
@@ -30,9 +31,9 @@ INLINE values weight_of(values difference)
     return exp_term_float(difference < -60 ? -INFINITY : difference);
 }
 
-// A query whose softmax is NaN gives zeros if `hide_nan` is set.
-KERNEL void attend(TENSOR(q), TENSOR(k), TENSOR(x), int depth, int keys, int hide_nan, int band,
-                   int8 shape, FUSED_PARAMETERS)
+// A query sees the keys up to its own number plus `diagonal`.
+KERNEL void attend(TENSOR(q), TENSOR(k), TENSOR(x), int depth, int keys, int diagonal, int zeros,
+                   int band, int8 shape, FUSED_PARAMETERS)
 {
     const int first = get_global_id(0) * band, queries = LESSER(band, shape.s1 - first);
     const int8 batch = position(get_global_id(1) * shape.s1, shape);
@@ -59,8 +60,9 @@ KERNEL void attend(TENSOR(q), TENSOR(k), TENSOR(x), int depth, int keys, int hid
         ROLLED for (int i = 0; i < PITCH; i += LANES)
             store_lanes((values)0, key_rows[row] + i), store_lanes((values)0, value_rows[row] + i);
 
-    for (int start = 0; start < keys; start += CHUNK) {
-        const int chunk = LESSER(CHUNK, keys - start);
+    const int stop = LESSER((long)keys, (long)first + queries + diagonal);
+    for (int start = 0; start < stop; start += CHUNK) {
+        const int chunk = LESSER(CHUNK, stop - start);
         COPY_ROWS(key_rows, k, depth, start, chunk);
         COPY_ROWS(value_rows, x, width, start, chunk);
 
@@ -82,6 +84,9 @@ KERNEL void attend(TENSOR(q), TENSOR(k), TENSOR(x), int depth, int keys, int hid
                 ROLLED for (int key = 0; key < chunk; key++) {
                     const Place place = MOVED(origin, start + key, 0);
                     scores[key][v] = inner(scores[key][v], i, place, count, FUSED_ARGUMENTS);
+                    const int hidden = start + key - diagonal - i;  // The lanes before its query.
+                    if (hidden > 0)
+                        scores[key][v] = LANE_IDS < hidden ? (values)-INFINITY : scores[key][v];
                     top = GREATER(scores[key][v], top);
                 }
                 // While all its keys are masked, a query has nothing to subtract.
@@ -111,7 +116,7 @@ KERNEL void attend(TENSOR(q), TENSOR(k), TENSOR(x), int depth, int keys, int hid
             float lanes[LANES];
             UNROLLED for (int n = 0; n < LANES; n++)
                 lanes[n] = column[LESSER(i + n, width - 1) * PANEL];
-            const values result = hide_nan && !(total > 0) ? 0 : load_lanes(lanes) / total;
+            const values result = GIVES_ZEROS(total) ? 0 : load_lanes(lanes) / total;
             FINISH_AT(result, i, place, LESSER(width - i, LANES));
         }
     }

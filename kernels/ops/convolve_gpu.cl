@@ -4,19 +4,24 @@
 // rows in turns, DEPTH at a time. Each work item of a team keeps a part of the tile in registers.
 //
 // TILE_COLUMNS  the columns of a tile. Its pixels follow from the size of the work group
-// ITEM_PIXELS   the pixels of a work item, 4 or 8. It has 4 columns
+// ITEM_PIXELS   the pixels of a work item, 4 or 8
+// ITEM_COLUMNS  its columns, 4 or 8
 // SPLIT         the teams
 // STEP          the rows that a team has in local memory, unless its members need more to load
+// DEPTHWISE     whether the inputs come from a depthwise convolution, which is computed here too
 
 #include "ops/product_gpu.cl"
+#if DEPTHWISE
+#include "ops/depthwise_input.cl"
+#endif
 
 // A work group that is too small for those sizes gets smaller ones, as in the method Tiled.
-#define ACROSS LESSER(TILE_COLUMNS / 4, GROUP)
+#define ACROSS LESSER(TILE_COLUMNS / ITEM_COLUMNS, GROUP)
 #define TEAMS LESSER(SPLIT, GROUP / ACROSS)
 #define TEAM (GROUP / TEAMS)
 #define DOWN (TEAM / ACROSS)
 #define PIXELS (DOWN * ITEM_PIXELS)
-#define COLUMNS (ACROSS * 4)
+#define COLUMNS (ACROSS * ITEM_COLUMNS)
 #define DEPTH GREATER(LESSER(STEP, TEAM * RUN), TEAM * RUN / PIXELS)
 
 #if COLUMNS < WEIGHT_RUN
@@ -40,14 +45,15 @@ typedef JOIN(run_of_, WIDTH) weight_run;
 #define WEIGHT_RUNS (COLUMNS / WIDTH)
 #define WEIGHT_LOADS ((DEPTH * WEIGHT_RUNS + TEAM - 1) / TEAM)
 // Whether there are registers for those loads while the work item multiplies.
-#define OVERLAP (sizeof(VALUE) < 8 && INPUT_LOADS <= (RUN > 1 ? 4 : 8))
+#define OVERLAP (!DEPTHWISE && sizeof(VALUE) < 8 && INPUT_LOADS <= (RUN > 1 ? 4 : 8))
 
 // Every work item has room to store its weights, even if they are beyond the last row. After a
 // branch there, AMD's compiler would put off multiplying, and keep all the factors in registers.
 #define TEAM_QUADS (WEIGHT_ROW(0) + WEIGHT_LOADS * TEAM * (WIDTH / 4))
 
 // A work item's sums are blocks of 4 pixels by one quad of columns.
-#define BLOCKS (ITEM_PIXELS / 4)
+#define QUADS (ITEM_COLUMNS / 4)
+#define BLOCKS (ITEM_PIXELS / 4 * QUADS)
 // The vectors of outputs that a team has for one pixel of each member's block.
 #define VECTORS (TEAM * 4 / LANES)
 
@@ -63,17 +69,24 @@ INLINE void add_product(block *sum, quad inputs, quad weights)
 }
 
 // The product of one step's inputs and weights. Neighbouring work items read neighbouring quads.
-INLINE void multiply(local const quad *staged, int across, int down, block *first, block *second)
+INLINE void multiply(local const quad *staged, int across, int down, block *sums)
 {
-    EACH(k, DEPTH) {
-        const quad weights = staged[WEIGHT_ROW(k) + across];
-        add_product(first, staged[INPUT_ROW(k) + down], weights);
-        if (BLOCKS == 2)
-            add_product(second, staged[INPUT_ROW(k) + DOWN + down], weights);
+    // Intel's compiler would start too many loads at once in a longer run.
+#pragma unroll 1
+    for (int part = 0; part < DEPTH; part += 16) {
+        local const quad *inputs = staged + INPUT_ROW(part) + down;
+        local const quad *weights = staged + WEIGHT_ROW(part) + across;
+        EACH(k, LESSER(DEPTH, 16)) EACH(b, BLOCKS)
+            add_product(sums + b, inputs[INPUT_ROW(k) + b / QUADS * DOWN],
+                        weights[k * (COLUMNS / 4) + b % QUADS * ACROSS]);
     }
 }
 
+#if DEPTHWISE
+kernel void convolve_pair(PRODUCT, TENSOR(taps), int tap_stride, int4 dilation)
+#else
 kernel void convolve(PRODUCT)
+#endif
 {
     local quad shared[GREATER(TEAMS * TEAM_QUADS, 4 * GROUP)];
     OPEN_TILE(PIXELS, COLUMNS);
@@ -84,7 +97,9 @@ kernel void convolve(PRODUCT)
 
     const int own_row = member % RUNS * RUN, own_pixel = member / RUNS;
     const int team_row = first_row + team * DEPTH;
+#if !DEPTHWISE
     reach next = REACH_OF(team_row + own_row);
+#endif
     global const w_type *weight[WEIGHT_LOADS];
     EACH(n, WEIGHT_LOADS) {
         const uint number = member + n * TEAM, row = team_row + number / WEIGHT_RUNS;
@@ -93,13 +108,13 @@ kernel void convolve(PRODUCT)
                     + row * w_strides.s0;
     }
 
-    block sum, next_sum;
-    sum.p0 = sum.p1 = sum.p2 = sum.p3 = 0;
-    next_sum = sum;
+    block sums[BLOCKS];
+    EACH(b, BLOCKS) sums[b].p0 = sums[b].p1 = sums[b].p2 = sums[b].p3 = 0;
 
     // With OVERLAP, a step starts its loads and multiplies those of the step before meanwhile.
     for (int done = 0; done < stop - first_row + OVERLAP * TEAMS * DEPTH; done += TEAMS * DEPTH) {
         const int left = stop - team_row - done;
+#if !DEPTHWISE
         const reach own = next;
         global const x_type *input = FIRST(const x_type, x) + own.by.s0;
         input_run inputs[INPUT_LOADS];
@@ -108,6 +123,8 @@ kernel void convolve(PRODUCT)
             const bool inside = in_input(corner + own.by, size);
             inputs[n] = own_row < left & inside ? READ_INPUTS(input + corner.s0) : (input_run)0;
         }
+        next = REACH_OF(team_row + own_row + done + TEAMS * DEPTH);
+#endif
         weight_run weights[WEIGHT_LOADS];
         EACH(n, WEIGHT_LOADS) {
             const int number = member + n * TEAM;
@@ -115,26 +132,43 @@ kernel void convolve(PRODUCT)
             weights[n] = wanted ? READ_WEIGHTS(weight[n]) : (weight_run)0;
             weight[n] += TEAMS * DEPTH * w_strides.s0;
         }
-        next = REACH_OF(team_row + own_row + done + TEAMS * DEPTH);
 
         if (OVERLAP) {
             if (done)
-                multiply(staged, across, down, &sum, &next_sum);
+                multiply(staged, across, down, sums);
             barrier(CLK_LOCAL_MEM_FENCE);
         }
 
-        EACH(n, INPUT_LOADS) {
-            local VALUE *to = (local VALUE *)(staged + INPUT_ROW(own_row)) + own_pixel + n * APART;
-            EACH(k, RUN) to[4 * INPUT_ROW(k)] = input_of(trimmed(inputs[n], own.channels), k);
+        local VALUE *to = (local VALUE *)(staged + INPUT_ROW(own_row));
+#if DEPTHWISE
+        const int channel = team_row + done + own_row, count = LESSER(left - own_row, LANES);
+#pragma unroll 1
+        for (int pixel = own_pixel; pixel < PIXELS; pixel += APART) {
+            values result = 0;
+            if (count > 0) {
+                result = window_sum(FIRST(const x_type, x) + channel, x_strides,
+                                    FIRST(const taps_type, taps) + channel, tap_stride,
+                                    corners[pixel], size, dilation);
+                const Place place = PLACE_OF(((int8)(0, places[pixel], 0, 0, 0)));
+                result = inner(result, channel, place, count, FUSED_ARGUMENTS);
+            }
+            VALUE lanes[LANES];
+            store_lanes(result, lanes);
+            EACH(k, LANES) to[4 * INPUT_ROW(k) + pixel] = k < count ? lanes[k] : 0;
         }
+#else
+        EACH(n, INPUT_LOADS) EACH(k, RUN)
+            to[4 * INPUT_ROW(k) + own_pixel + n * APART] =
+                input_of(trimmed(inputs[n], own.channels), k);
+#endif
         EACH(n, WEIGHT_LOADS) {
-            local quad *to = staged + WEIGHT_ROW(0) + (member + n * TEAM) * (WIDTH / 4);
-            EACH(q, WIDTH / 4) to[q] = JOIN(quad_of_, WIDTH)(weights[n], q);
+            local quad *quads = staged + WEIGHT_ROW(0) + (member + n * TEAM) * (WIDTH / 4);
+            EACH(q, WIDTH / 4) quads[q] = JOIN(quad_of_, WIDTH)(weights[n], q);
         }
         barrier(CLK_LOCAL_MEM_FENCE);
 
         if (!OVERLAP) {
-            multiply(staged, across, down, &sum, &next_sum);
+            multiply(staged, across, down, sums);
             barrier(CLK_LOCAL_MEM_FENCE);
         }
     }
@@ -143,17 +177,18 @@ kernel void convolve(PRODUCT)
     // copy of the fused operators serve them all, since registers cannot be indexed.
 #pragma unroll 1
     for (uint b = 0; b < BLOCKS; b++) {
-        shared[id] = sum.p0, shared[GROUP + id] = sum.p1;
-        shared[2 * GROUP + id] = sum.p2, shared[3 * GROUP + id] = sum.p3;
-        sum = next_sum;
+        shared[id] = sums[0].p0, shared[GROUP + id] = sums[0].p1;
+        shared[2 * GROUP + id] = sums[0].p2, shared[3 * GROUP + id] = sums[0].p3;
+        EACH(other, BLOCKS - 1) sums[other] = sums[other + 1];
         barrier(CLK_LOCAL_MEM_FENCE);
 #pragma unroll 1
         for (uint vector = id; vector < 4 * VECTORS; vector += GROUP) {
             const uint p = vector / VECTORS, owner = vector % VECTORS * (LANES / 4);
-            local const quad *sums = shared + p * GROUP + owner;
-            values all = JOINED(sums);
-            EACH(other, TEAMS - 1) all += JOINED(sums + (other + 1) * TEAM);
-            const int pixel = (b * DOWN + owner / ACROSS) * 4 + p, column = owner % ACROSS * 4;
+            local const quad *parts = shared + p * GROUP + owner;
+            values all = JOINED(parts);
+            EACH(other, TEAMS - 1) all += JOINED(parts + (other + 1) * TEAM);
+            const int pixel = (b / QUADS * DOWN + owner / ACROSS) * 4 + p;
+            const int column = (b % QUADS * ACROSS + owner % ACROSS) * 4;
             FINISH_IN_TILE(all, pixel, column);
         }
         barrier(CLK_LOCAL_MEM_FENCE);

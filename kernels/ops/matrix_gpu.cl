@@ -1,56 +1,27 @@
-// Convolution and matrix product on a GPU's matrix unit. The operands are half, and sums are float.
+// Convolution and matrix product on a GPU's matrix unit.
 //
 // A work group has a tile of pixels by columns, and each of its waves has a part of that in
-// registers. The operands pass through a ring of stages in local memory, STEP rows at a time and in
-// chunks of 16 bytes.
+// registers. The operands pass through a ring of stages in local memory.
 //
 // TILE_PIXELS, TILE_COLUMNS  the work group's tile
 // WAVE_PIXELS, WAVE_COLUMNS  a wave's part of it
 // STAGES                     the length of the ring
-// ASYNC                      whether the unit copies to local memory by itself, without registers
-// EMULATED                   whether plain OpenCL C stands in for the unit's instructions
-//
-// A unit's file provides:
-//
-// WAVE, UNIT_PIXELS, UNIT_COLUMNS, UNIT_DEPTH  the lanes that work together, and their product
-// load_inputs, load_weights                    which fetch a fragment from a stage
-// no_sums, multiply_add                        for an `accumulator`
-// UNIT_SUMS, sum_of, pixel_of, column_of       a lane's sums, and which outputs they are
-// EXCHANGE_WORDS                               the local memory that each emulated lane needs
-// start_copy, OPEN_, COMMIT_ and AWAIT_COPIES  if it offers ASYNC
 
 #include "ops/product_gpu.cl"
+#include "matrix/unit.cl"
 
-#define STEP 32
-#define INPUT_CHUNKS (STEP / 8)
+// A place in the ring has a stage of inputs, and then one of weights.
+#define WEIGHTS (TILE_PIXELS * CHUNKS)
+#define STAGE ((TILE_PIXELS + TILE_COLUMNS) * CHUNKS)
+
+// What a work item loads in one step: one chunk of rows for several pixels, and one chunk of columns
+// for several rows.
+#define PIXELS_APART (GROUP / CHUNKS)
+#define INPUT_LOADS ((TILE_PIXELS + PIXELS_APART - 1) / PIXELS_APART)
 #define WEIGHT_CHUNKS (TILE_COLUMNS / 8)
-#define STAGE (TILE_PIXELS * INPUT_CHUNKS + STEP * WEIGHT_CHUNKS)
-
-// A row's chunks are permuted, so that a chunk of eight neighbouring rows covers all 32 banks.
-#define SWIZZLED(row, chunk, width) \
-    ((row) * (width) + ((chunk) ^ (row) / GREATER(8 / (width), 1) % LESSER(width, 8)))
-#define INPUT_CHUNK(pixel, chunk) SWIZZLED(pixel, chunk, INPUT_CHUNKS)
-#define WEIGHT_CHUNK(k, chunk) (TILE_PIXELS * INPUT_CHUNKS + SWIZZLED(k, chunk, WEIGHT_CHUNKS))
-
-// What a work item loads in one step: one chunk of rows for several pixels, and chunks of weights.
-#define INPUT_LOADS (TILE_PIXELS * INPUT_CHUNKS / GROUP)
-#define WEIGHT_LOADS ((STEP * WEIGHT_CHUNKS + GROUP - 1) / GROUP)
-#define PIXELS_APART (GROUP / INPUT_CHUNKS)
-#define ROWS_APART (GROUP / WEIGHT_CHUNKS)
+#define ROWS_APART (GROUP / WEIGHT_CHUNKS * TOGETHER)
+#define WEIGHT_LOADS ((STEP + ROWS_APART - 1) / ROWS_APART * TOGETHER)
 #define ASYNC_INPUTS (ASYNC && RUN == 8)
-
-// A chunk of `count` halves at any address, which lie `stride` apart, and then zeros.
-INLINE uint4 gather_chunk(global const half *from, int stride, int count)
-{
-    uint lanes[8];
-    EACH(k, 8) lanes[k] = k < count ? ((global const ushort *)from)[k * stride] : 0;
-    return (uint4)(lanes[0], lanes[2], lanes[4], lanes[6])
-           | (uint4)(lanes[1], lanes[3], lanes[5], lanes[7]) << 16;
-}
-
-#if NVIDIA
-#include "matrix/nvidia.cl"
-#endif
 
 #define WAVES_ACROSS (TILE_COLUMNS / WAVE_COLUMNS)
 #define DOWN (WAVE_PIXELS / UNIT_PIXELS)
@@ -59,36 +30,37 @@ INLINE uint4 gather_chunk(global const half *from, int stride, int count)
 #define STRIP_PITCH (WAVE_COLUMNS + 8)
 #define STRIP (UNIT_PIXELS * STRIP_PITCH / 4)
 
-// Each emulated instruction has two barriers. Unrolled, they would take a driver long to compile.
-#if EMULATED
-#define EACH_FRAGMENT(i, n) _Pragma("unroll 1") for (int i = 0; i < (n); i++)
-#else
-#define EACH_FRAGMENT EACH
-#endif
-
 // If `bare_sums` is not null, it gets the sums as [pixel][column], and nothing else is written.
-kernel __attribute__((reqd_work_group_size(GROUP, 1, 1)))
-void matrix(PRODUCT, global float *bare_sums)
+MATRIX_KERNEL void matrix(PRODUCT, global float *bare_sums)
 {
     local uint4 stages[GREATER(STAGES * STAGE, GROUP / WAVE * STRIP)];
-    local uint exchange[EMULATED ? EXCHANGE_WORDS * GROUP : 1];
+    EXCHANGE;
     OPEN_TILE(TILE_PIXELS, TILE_COLUMNS);
     OPEN_PART(first_row, stop);
-    const uint id = get_local_id(0) % GROUP, lane = id % WAVE, wave = id / WAVE;
+    const uint id = get_local_id(0) % GROUP, wave = id / WAVE;
     const int wave_pixel = wave / WAVES_ACROSS * WAVE_PIXELS;
     const int wave_column = wave % WAVES_ACROSS * WAVE_COLUMNS;
 
-    const uint input_chunk = id % INPUT_CHUNKS, own_pixel = id / INPUT_CHUNKS;
+    const uint input_chunk = id % CHUNKS, own_pixel = id / CHUNKS;
     reach next = REACH_OF(first_row + 8 * (int)input_chunk);
     global const half *input = FIRST(const half, x);
 
+    // Neighbouring work items store to neighbouring banks.
+#if BY_COLUMN
+#define PAIRS LESSER(GROUP / WEIGHT_CHUNKS, STEP / 2)
+    const uint weight_chunk = id / PAIRS % WEIGHT_CHUNKS;
+    const uint own_row = (id % PAIRS + id / (PAIRS * WEIGHT_CHUNKS) * PAIRS) * 2;
+#else
     const uint weight_chunk = id % WEIGHT_CHUNKS, own_row = id / WEIGHT_CHUNKS;
+#endif
+#define ROW(n) (own_row + (n) % TOGETHER + (n) / TOGETHER * ROWS_APART)
+#define PIXEL(n) (own_pixel + (n) * PIXELS_APART)
     const int own_column = first_column + 8 * weight_chunk;
     global const half *weight =
         FIRST(const half, w) + column_at(own_column, 8, group, w_strides, shape.s0);
 
-    accumulator sums[DOWN][ACROSS];
-    EACH(m, DOWN) EACH(n, ACROSS) sums[m][n] = no_sums();
+    float8 sums[DOWN][ACROSS];
+    EACH(m, DOWN) EACH(n, ACROSS) sums[m][n] = 0;
 #if ASYNC
     OPEN_COPIES(own);
 #endif
@@ -106,13 +78,12 @@ void matrix(PRODUCT, global float *bare_sums)
         const bool wanted = row + 8 * (int)input_chunk < stop;
         next = REACH_OF(row + STEP + 8 * (int)input_chunk);
         uint4 inputs[INPUT_LOADS], weights[WEIGHT_LOADS];
-        EACH(n, INPUT_LOADS) {
-            const uint pixel = own_pixel + n * PIXELS_APART;
-            const int4 place = corners[pixel] + now.by;
+        EACH(n, INPUT_LOADS) if (PIXEL(n) < TILE_PIXELS) {
+            const int4 place = corners[PIXEL(n)] + now.by;
             const int count = wanted & in_input(place, size) ? present : 0;
             global const half *from = input + (count ? place.s0 : 0);
 #if ASYNC_INPUTS
-            start_copy(&own, stages, filling + INPUT_CHUNK(pixel, input_chunk), from, count);
+            start_copy(&own, stages, filling + INPUT_CHUNK(PIXEL(n), input_chunk), from, count);
 #elif RUN == 8
             inputs[n] = trimmed(count ? READ_8(from) : (uint4)0, present);
 #else
@@ -120,12 +91,13 @@ void matrix(PRODUCT, global float *bare_sums)
 #endif
         }
         EACH(n, WEIGHT_LOADS) {
-            const uint k = own_row + n * ROWS_APART;
+            const uint k = ROW(n);
             const bool inside = k < STEP & row + (int)k < stop;
             global const half *from = weight + (inside ? (row + (int)k) * w_strides.s0 : 0);
 #if ASYNC
+            const int to = filling + WEIGHTS + WEIGHT_CHUNK(k, weight_chunk, TILE_COLUMNS);
             if (k < STEP)
-                start_copy(&own, stages, filling + WEIGHT_CHUNK(k, weight_chunk), from, 8 * inside);
+                start_copy(&own, stages, to, from, 8 * inside);
 #else
             weights[n] = inside ? READ_8(from) : (uint4)0;
 #endif
@@ -144,22 +116,25 @@ void matrix(PRODUCT, global float *bare_sums)
 #endif
             input_fragment a[DOWN];
             weight_fragment b[ACROSS];
+            EACH_FRAGMENT(n, ACROSS) {
+                const int column = wave_column + n * UNIT_COLUMNS;
+                b[n] = load_weights(stage + WEIGHTS, TILE_COLUMNS, k, column, exchange);
+            }
             EACH_FRAGMENT(m, DOWN)
                 a[m] = load_inputs(stage, wave_pixel + m * UNIT_PIXELS, k, exchange);
-            EACH_FRAGMENT(n, ACROSS)
-                b[n] = load_weights(stage, k, wave_column + n * UNIT_COLUMNS, exchange);
-            EACH_FRAGMENT(f, DOWN * ACROSS)
-                multiply_add(&sums[f / ACROSS][f % ACROSS], a[f / ACROSS], b[f % ACROSS], exchange);
+            EACH_FRAGMENT(f, DOWN * ACROSS) {
+                const int m = f / ACROSS, n = f % ACROSS;
+                sums[m][n] = multiply_add(a[m], b[n], sums[m][n], exchange);
+            }
         }
 
 #if !ASYNC_INPUTS
-        EACH(n, INPUT_LOADS)
-            stages[filling + INPUT_CHUNK(own_pixel + n * PIXELS_APART, input_chunk)] = inputs[n];
+        EACH(n, INPUT_LOADS) if (PIXEL(n) < TILE_PIXELS)
+            stages[filling + INPUT_CHUNK(PIXEL(n), input_chunk)] = inputs[n];
 #endif
 #if !ASYNC
-        EACH(n, WEIGHT_LOADS)
-            if (own_row + n * ROWS_APART < STEP)
-                stages[filling + WEIGHT_CHUNK(own_row + n * ROWS_APART, weight_chunk)] = weights[n];
+        EACH(n, WEIGHT_LOADS) if (n % TOGETHER == 0 && ROW(n) < STEP)
+            store_weights(stages + filling + WEIGHTS, TILE_COLUMNS, ROW(n), weight_chunk, weights + n);
 #endif
         filling = multiplying;
         multiplying = multiplying + STAGE == STAGES * STAGE ? 0 : multiplying + STAGE;
@@ -174,13 +149,13 @@ void matrix(PRODUCT, global float *bare_sums)
 #pragma unroll 1
     for (int done = 0; done < WAVE_PIXELS; done += UNIT_PIXELS) {
         barrier(CLK_LOCAL_MEM_FENCE);
-        EACH(n, ACROSS) EACH(e, UNIT_SUMS)
-            strip[pixel_of(lane, e) * STRIP_PITCH + n * UNIT_COLUMNS + column_of(lane, e)] =
+        EACH(n, ACROSS) EACH(e, 8)
+            strip[pixel_of(LANE, e) * STRIP_PITCH + n * UNIT_COLUMNS + column_of(LANE, e)] =
                 sum_of(sums[0][n], e);
         EACH(m, DOWN - 1) EACH(n, ACROSS) sums[m][n] = sums[m + 1][n];
         barrier(CLK_LOCAL_MEM_FENCE);
 #pragma unroll 1
-        for (uint place = lane * LANES; place < UNIT_PIXELS * WAVE_COLUMNS; place += WAVE * LANES) {
+        for (uint place = LANE * LANES; place < UNIT_PIXELS * WAVE_COLUMNS; place += WAVE * LANES) {
             local const float *from =
                 strip + place / WAVE_COLUMNS * STRIP_PITCH + place % WAVE_COLUMNS;
             const int pixel = wave_pixel + done + place / WAVE_COLUMNS;

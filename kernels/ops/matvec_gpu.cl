@@ -51,7 +51,7 @@ kernel void matvec(PRODUCT)
             const reach own = REACH_OF(row);
             EACH(p, PIXELS) {
                 const int4 place = corners[p] + own.by;
-                const bool inside = row < stop & in_input(place, size);
+                const bool inside = row < stop & first_pixel + p < pixels & in_input(place, size);
                 inputs[n][p] = inside ? READ_INPUTS(input + place.s0) : (input_run)0;
                 inputs[n][p] = trimmed(inputs[n][p], own.channels);
             }

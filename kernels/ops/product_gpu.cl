@@ -55,8 +55,7 @@ INLINE quad quad_of_8(run_of_8 run, int q)
 INLINE input_run trimmed(input_run run, int valid)
 {
 #if RAGGED && RUN == 8
-    const int4 first = (int4)(0, 2, 4, 6);
-    return run & (as_uint4(first < valid) >> 16 | as_uint4(first + 1 < valid));
+    return first_halves(run, valid);
 #elif RAGGED
     return (quad)(run.s0, valid > 1 ? run.s1 : 0, valid > 2 ? run.s2 : 0, valid > 3 ? run.s3 : 0);
 #else

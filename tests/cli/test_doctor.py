@@ -1,3 +1,4 @@
+import collections
 import re
 
 import numpy as np
@@ -11,6 +12,7 @@ from clbridge.hardware.matching import match
 from tests.support import hardware
 from tests.support.models import UNUSED_WEIGHT, model
 
+HALF = families.FAMILIES["half"]
 # Stands in for a driver that crashes on one route, and hangs on another.
 SABOTAGE = """
 import os, sys, time
@@ -85,14 +87,28 @@ def test_every_device_provider_and_route_is_planned():
         vars(d) | {"opencl": [vars(driver) for driver in d.opencl]}
         for d in described(match(reports), installed)
     ]
-    ((_, requests),) = doctor._plan({"devices": devices, "providers": [p.name for p in installed]})
+    found = {"devices": devices, "providers": [p.name for p in installed]}
+    units = collections.defaultdict(lambda: "nvidia")
+    ((_, requests),) = doctor._plan(found | {"matrix_units": units})
     runs = ["cpu", "cuda", "directml", "directml on device 1", "acl on device 2", "qnn"]
     assert [doctor._label(request) for request in requests] == [
         "kernels",
         "auto",
         *(f"{run}, {route}" for run in runs for route in ("mapped", "staged", "svm")),
         "opencl, every family",
+        "opencl, nvidia matrix unit",
     ]
+
+
+def test_the_cards_matrix_unit_is_tried(command, first_driver_only, monkeypatch):
+    monkeypatch.setattr(families, "FAMILIES", {"half": HALF})
+
+    def plan(found, real=doctor._plan):
+        return real(found | {"matrix_units": dict.fromkeys(found["matrix_units"], "rdna3")})
+
+    monkeypatch.setattr(doctor, "_plan", plan)
+    status, printed, _ = command("doctor", "--provider", "opencl")
+    assert status == 0 and "ok      opencl, rdna3 matrix unit: Conv, MatMul, Attention" in printed
 
 
 @pytest.mark.filterwarnings("ignore:The queue is on")

@@ -27,7 +27,7 @@ def test_the_families_launch_every_kernel_and_agree(queue, kernels):
         for family in families.FAMILIES:
             assert "with the CPU provider" in families.check(queue, family, {"kernels": kernels})
         if kernels == "gpu":
-            assert "2 layer(s) run on" in families.check(queue, "half", {"matrix_unit": "nvidia"})
+            assert "3 layer(s) run on" in families.check(queue, "half", {"matrix_unit": "nvidia"})
     # A GPU needs no weights for Winograd's method.
     written -= {"transform"} if kernels == "gpu" else set()
     written -= {"pack"}  # It prepares the network's weights on another queue, which is not traced.

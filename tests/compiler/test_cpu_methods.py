@@ -13,7 +13,7 @@ from clbridge.compiler.methods.winograd import Winograd
 from clbridge.opencl import tracing
 from tests.compiler.test_gpu_methods import channels_last, convolution, normal
 from tests.support import machine
-from tests.support.graphs import Graph, assert_agree
+from tests.support.graphs import Graph
 from tests.support.planning import profile_with
 
 pytestmark = [pytest.mark.cpu_shape, pytest.mark.sweep(sample=1)]
@@ -217,102 +217,3 @@ def test_many_short_softmaxes(queue):
     g = Graph()
     x = g.input(normal(1, 700, 2))
     g.check(queue, "cpu", [g.node("Softmax", x), g.node("LogSoftmax", x)], 1e-6)
-
-
-class Attention(Graph):
-    """Spelt out, with the heads split off by views."""
-
-    def __init__(self, queries=19, keys=13, depth=12, width=21, dtype="f"):
-        super().__init__(23)
-        self.q, self.k, self.v = (
-            self.node("Transpose", self.input(normal(2, n, 3, d, dtype=dtype) / 4), perm=perm)
-            for n, d, perm in [
-                (queries, depth, [0, 2, 1, 3]),
-                (keys, depth, [0, 2, 3, 1]),
-                (keys, width, [0, 2, 1, 3]),
-            ]
-        )
-        self.scores = self.node("MatMul", self.q, self.k)
-
-    def weigh(self, scores, guard=lambda shares: shares, axis=-1):
-        return self.node("MatMul", guard(self.node("Softmax", scores, axis=axis)), self.v)
-
-
-@pytest.mark.kernels
-def test_attention_with_a_scale_and_a_mask(queue, poisoned_arena, width):
-    g = Attention(*((5, 7, 3, 9) if machine.SIMULATED else (150, 201)))
-    mask = normal(2, 1, 1, 7 if machine.SIMULATED else 201)
-    mask[0, ..., : mask.shape[-1] // 2] = -np.inf  # More than one chunk of keys.
-    scores = g.node("Add", g.node("Div", g.scores, g.weight(0.3, "f")), g.input(mask))
-    y = g.node("Transpose", g.weigh(scores), perm=[0, 2, 1, 3])
-    assert launched(queue, g, [y], 1e-5) == ["attend"]
-
-
-def test_attention_with_a_causal_mask_and_a_cap(queue, poisoned_arena):
-    g = Attention()
-    capped = g.node("Mul", g.node("Tanh", g.scores), g.weight(5, "f"))
-    scores = g.node("Where", g.input(np.tri(19, 13, dtype=bool)), capped, g.weight(-np.inf, "f"))
-    assert launched(queue, g, [g.weigh(scores)], 1e-5) == ["attend"]
-
-
-def test_attention_in_half(queue, poisoned_arena):
-    g = Attention(dtype="f2")
-    shares = g.node("Softmax", g.node("Cast", g.scores, to=1))
-    y = g.node("MatMul", g.node("Cast", shares, to=10), g.v)
-    assert launched(queue, g, [y], 3e-3) == ["attend"]
-
-
-@pytest.mark.parametrize("guarded", [False, True])
-def test_a_query_whose_keys_are_all_masked(queue, poisoned_arena, guarded):
-    g, mask = Attention(), np.zeros((19, 13), "f")
-    mask[4] = -np.inf
-
-    def guard(shares):
-        return g.node("Where", g.node("IsNaN", shares), g.weight(0, "f"), shares)
-
-    y = g.weigh(g.node("Add", g.scores, g.input(mask)), *[guard] * guarded)
-    assert launched(queue, g, [y], 1e-5) == ["attend"]
-    assert np.isnan(g.expected([y])[y]).any() != guarded
-
-
-def test_the_attention_operator(queue, poisoned_arena):
-    """It is expanded by onnx's definition, so this depends on the release of that."""
-    g, (q, k, v) = Graph(23), (normal(2, h, n, 8) / 4 for h, n in [(4, 9), (2, 11), (2, 11)])
-    y = g.node("Attention", g.input(q), g.input(k), g.input(v), is_causal=1)
-    with tracing.recording() as trace:
-        found = run(queue, g, y).get()
-    assert "attend" in [command.name for command in trace.commands]
-    k, v = (x.astype("d").repeat(2, axis=1) for x in (k, v))
-    shares = np.tril(np.exp(q @ k.swapaxes(2, 3) / math.sqrt(8)))
-    np.testing.assert_allclose(found, shares @ v / shares.sum(-1, keepdims=True), atol=1e-5)
-
-
-def test_what_only_looks_like_attention(queue, poisoned_arena):
-    g = Attention(13, 13)
-    outputs = [
-        g.weigh(g.scores, axis=-2),
-        g.weigh(g.node("Transpose", g.scores, perm=[0, 1, 3, 2])),
-        g.weigh(g.node("Transpose", g.node("Neg", g.scores), perm=[0, 1, 3, 2])),
-        g.weigh(g.scores, lambda shares: g.node("Transpose", shares, perm=[0, 1, 3, 2])),
-        g.weigh(g.scores, lambda shares: g.node("Sqrt", shares)),
-        g.node("MatMul", g.node("LogSoftmax", g.scores), g.v),
-    ]
-    assert "attend" not in launched(queue, g, outputs, 1e-5)
-
-
-def test_attention_whose_shares_are_an_output_too(queue, poisoned_arena):
-    g = Attention()
-    shares = g.node("Softmax", g.scores)
-    g.check(queue, "cpu", [g.node("MatMul", shares, g.v), shares], 1e-5)
-
-
-def test_attention_between_reshapes(queue, poisoned_arena):
-    g = Graph()
-    q, k, v = (g.input(normal(*shape) / 4) for shape in [(6, 9, 8), (6, 8, 11), (6, 11, 5)])
-    scores = g.node("Reshape", g.node("MatMul", q, k), g.weight([2, 3, 9, 11]))
-    outputs = []
-    for mask in (normal(9, 11), normal(2, 1, 1, 11)):
-        masked = g.node("Reshape", g.node("Add", scores, g.input(mask)), g.weight([6, 9, 11]))
-        outputs.append(g.node("MatMul", g.node("Softmax", masked), v))
-    session = cb.Session(queue, g.model(dict.fromkeys(outputs, np.dtype("f"))), provider="opencl")
-    assert_agree(session.run(g.feeds), g.expected(outputs), 1e-5)

@@ -1,11 +1,13 @@
 """Every method that the rules offer a GPU, against NumPy or ONNX Runtime."""
 
 import contextlib
+import itertools
 
 import numpy as np
 import pytest
 
 import clbridge as cb
+from clbridge.compiler.layers import Stencil
 from clbridge.compiler.methods import gpu
 from clbridge.compiler.methods.gpu_methods import MatrixVector, SmallWindow, Tiled
 from clbridge.compiler.target import Target
@@ -13,13 +15,18 @@ from clbridge.opencl import programs
 from tests.support import gpu_programs, machine
 from tests.support.gpu_programs import offered, using
 from tests.support.graphs import Graph, assert_agree
-from tests.support.planning import CARD
+from tests.support.planning import AMPERE, CARD, CARDS
 
 pytestmark = [pytest.mark.kernels, pytest.mark.sweep(sample=1)]
 
 PRODUCTS, SLIDES = offered()
 #: Where a build is slow, a few stand for the rest.
-SOME_PRODUCTS = (Tiled(64, 64, 8), Tiled(128, 16, 8), Tiled(32, 32, split=4), MatrixVector(4, 128))
+SOME_PRODUCTS = (
+    Tiled(64, 64, 8, 8, split=2),
+    Tiled(128, 16, 8),
+    Tiled(32, 32, split=4),
+    MatrixVector(4, 128),
+)
 SOME = (*SOME_PRODUCTS, SmallWindow(4, 128))
 
 
@@ -177,7 +184,24 @@ def test_the_rules_give_small_layers_enough_work_items():
         return gpu.product_methods(target, gpu_programs.product(pixels, 1024, columns))[0]
 
     assert default(10_000, 512).split == default(49, 512, units=2).split == 1
-    assert default(49, 512, units=31).split == 2
     assert default(49, 512, units=32).split == 4
+    assert default(49, 1024, units=32).split == 2
     assert isinstance(default(1, 1000), MatrixVector)
-    assert len({default(pixels, 512, fixed=False) for pixels in (1, 49, 10_000)}) == 1
+    assert all(default(n, 512, fixed=False) == default(n, 512) for n in (1, 49, 10_000))
+
+
+@pytest.mark.sweep(sample=9)
+@pytest.mark.parametrize("card", CARDS)
+def test_a_layer_has_at_most_three_defaults_over_all_sizes(card):
+    target = Target(CARDS[card], matrix_unit=CARDS[card].matrix_unit)
+    shapes = itertools.product((32, 768, 4096), (10, 32, 64, 384, 3072), ("f", "f2"))
+    for (rows, columns, dtype), stencil in itertools.product(shapes, (None, Stencil((9, 9, 1)))):
+        layers = (gpu_programs.product(3**n, rows, columns, dtype) for n in range(12))
+        defaults = {gpu.product_methods(target, x.replace(stencil=stencil))[0] for x in layers}
+        assert 1 <= len(defaults) <= 3
+
+
+def test_only_amd_and_nvidia_get_the_largest_register_tile():
+    layer = gpu_programs.product(50_000, 1024, 512)
+    cards = AMPERE, CARDS["gfx1030"], CARDS["dg2"], CARD
+    assert [gpu.product_methods(Target(c), layer)[0].item_columns for c in cards] == [8, 8, 4, 4]

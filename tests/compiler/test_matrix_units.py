@@ -1,4 +1,4 @@
-"""The nvidia unit. Without such a card it is emulated, which cannot confirm its lane layouts."""
+"""The matrix units. Without their cards they are emulated, which cannot confirm a lane layout."""
 
 import dataclasses
 import types
@@ -13,7 +13,6 @@ import clbridge as cb
 from clbridge.cli import checks
 from clbridge.compiler import units
 from clbridge.compiler.methods import matrix_units
-from clbridge.compiler.methods.matrix_units import UnitTile
 from clbridge.compiler.target import Target
 from clbridge.opencl import profiles, programs, tracing
 from clbridge.opencl.queues import info_of
@@ -22,7 +21,7 @@ from tests.compiler.test_precision import NETWORKS, check_in_half
 from tests.support import gpu_programs, machine, planning
 from tests.support.graphs import Graph, assert_agree
 from tests.support.memory import buffer_of
-from tests.support.planning import AMPERE, CARD, TURING
+from tests.support.planning import AMPERE, CARD, TURING, UNIT_CARDS
 
 pytestmark = [
     pytest.mark.sweep(sample=1),
@@ -30,16 +29,20 @@ pytestmark = [
 ]
 
 UNIT = {"matrix_unit": "nvidia"}
-SMALLEST = UnitTile(32, 32, 16, 16, 3)
-TILES = gpu_programs.unit_tiles()
+TILES = {
+    (card.matrix_unit, tile): None
+    for card in UNIT_CARDS.values()
+    for tile in gpu_programs.unit_tiles(card)
+}
+each_unit = pytest.mark.parametrize("unit", units.UNITS)
 
 
 class Layers(Graph):
     """Float16 layers on small integers. Their sums are exact, and so are their outputs."""
 
-    def __init__(self):
+    def __init__(self, unit="nvidia"):
         super().__init__()
-        self.noise = np.random.default_rng(0)
+        self.noise, self.options = np.random.default_rng(0), {"matrix_unit": unit}
 
     def values(self, *shape):
         return self.noise.integers(-2, 3, shape).astype("f2")
@@ -58,7 +61,8 @@ class Layers(Graph):
 
     def session(self, queue, outputs, **options):
         model = self.model(dict.fromkeys(outputs, np.dtype("f2")))
-        return cb.Session(queue, model, provider=("opencl", UNIT | options), cpu_fallback=False)
+        provider = "opencl", self.options | options
+        return cb.Session(queue, model, provider=provider, cpu_fallback=False)
 
     def launched(self, session, outputs):
         """The kernels of a run, whose results must be exactly ONNX Runtime's."""
@@ -71,25 +75,27 @@ class Layers(Graph):
         return self.launched(self.session(queue, outputs), outputs).count("matrix")
 
 
-def needs_room(queue, tile):
-    if not tile.valid_on(Target(info_of(queue).profile, matrix_unit="nvidia")):
+def needs_room(queue, unit, tile):
+    if not tile.valid_on(Target(info_of(queue).profile, matrix_unit=unit)):
         pytest.skip("the device has too little local memory for this tile")
 
 
 def each_tile():
     """A slow driver runs the smallest tile, with each way of copying."""
-    quick = SMALLEST, dataclasses.replace(SMALLEST, ahead=0)
-    marks = {tile: [pytest.mark.long] * (machine.BRIEF and tile not in quick) for tile in TILES}
-    cases = [pytest.param(tile, marks=marks[tile]) for tile in TILES]
-    return pytest.mark.parametrize("tile", cases, ids=repr)
+    cases = [
+        pytest.param(unit, tile, marks=[pytest.mark.long] * (machine.BRIEF and tile.pixels > 32))
+        for unit, tile in TILES
+    ]
+    return pytest.mark.parametrize(("unit", "tile"), cases, ids=str)
 
 
 @pytest.mark.kernels
+@pytest.mark.sweep(sample=2)
 @each_tile()
-def test_a_tile(queue, poisoned_arena, tile):
+def test_a_tile(queue, poisoned_arena, unit, tile):
     """The pixels, the columns and the channels each end in a part of a tile or a chunk."""
-    needs_room(queue, tile)
-    g = Layers()
+    needs_room(queue, unit, tile)
+    g = Layers(unit)
     x = g.picture(1, 22, tile.pixels // 8 + 1, 8)
     y = g.node("Relu", g.conv(x, 22, tile.columns + 3, (3, 2), pads=[1, 0, 1, 1]))
     with gpu_programs.using(tile):
@@ -135,14 +141,16 @@ KINDS = {
 @pytest.mark.kernels
 @pytest.mark.sweep(sample=2)
 @pytest.mark.parametrize("kind", list(KINDS)[1::3] if machine.BRIEF else KINDS)
-def test_layers_of_every_kind(queue, poisoned_arena, kind):
-    g = Layers()
+@each_unit
+def test_layers_of_every_kind(queue, poisoned_arena, unit, kind):
+    g = Layers(unit)
     assert g.on_unit(queue, [KINDS[kind](g)]) == 1
 
 
 @pytest.mark.skipif(machine.BRIEF, reason="each case is another program")
-def test_bias_activation_and_residual_stay_fused(queue):
-    g = Layers()
+@each_unit
+def test_bias_activation_and_residual_stay_fused(queue, unit):
+    g = Layers(unit)
     x = g.node("Transpose", g.input(g.values(1, 6, 6, 16)), perm=[0, 3, 1, 2])
     y = g.node("Relu", g.node("Add", g.conv(x, 16, 16, (3, 3), pads=[1] * 4), x))
     assert g.launched(g.session(queue, [y]), [y]) == ["matrix"]
@@ -189,6 +197,24 @@ def test_only_a_card_with_the_unit_gets_its_instructions():
     assert chosen == [[None, "nvidia", None], [None] * 3]
 
 
+def fake_card(name, extensions, vendor_id, **facts):
+    return types.SimpleNamespace(
+        name=name,
+        extensions=extensions,
+        type=4,
+        vendor_id=vendor_id,
+        max_work_group_size=1024,
+        max_work_item_sizes=[1024, 1024, 64],
+        local_mem_size=49152,
+        max_compute_units=30,
+        native_vector_width_float=1,
+        single_fp_config=255,
+        max_mem_alloc_size=2**31,
+        global_mem_size=2**33,
+        **facts,
+    )
+
+
 @pytest.mark.sweep(sample=5)
 @pytest.mark.parametrize(
     ("name", "capability", "unit"),
@@ -201,25 +227,37 @@ def test_only_a_card_with_the_unit_gets_its_instructions():
     ],
 )
 def test_which_cards_have_it(name, capability, unit):
-    card = types.SimpleNamespace(
-        name=name,
-        extensions="cl_khr_fp64 cl_nv_device_attribute_query",
-        type=4,
-        vendor_id=0x10DE,
-        warp_size_nv=32,
-        compute_capability_major_nv=capability[0],
-        compute_capability_minor_nv=capability[1],
-        max_work_group_size=1024,
-        max_work_item_sizes=[1024, 1024, 64],
-        local_mem_size=49152,
-        max_compute_units=30,
-        native_vector_width_float=1,
-        single_fp_config=255,
-        max_mem_alloc_size=2**31,
-        global_mem_size=2**33,
-    )
+    major, minor = capability
+    facts = {"compute_capability_major_nv": major, "compute_capability_minor_nv": minor}
+    card = fake_card(name, "cl_nv_device_attribute_query", 0x10DE, warp_size_nv=32, **facts)
     profile = profiles.profile_of(card)
     assert (profile.vendor, profile.wave, profile.matrix_unit) == ("nvidia", 32, unit)
+
+
+@pytest.mark.sweep(sample=6)
+@pytest.mark.parametrize(
+    ("name", "wave", "unit"),
+    [
+        ("gfx1030", 32, None),
+        ("gfx1100", 32, "rdna3"),
+        ("gfx1151:xnack-", 32, "rdna3"),
+        ("gfx1100", 64, None),
+        ("gfx1201", 32, "rdna4"),
+        ("gfx1250", 32, None),
+    ],
+)
+def test_which_of_amds_cards_have_one(name, wave, unit):
+    card = fake_card(name, "cl_amd_device_attribute_query", 0x1002, wavefront_width_amd=wave)
+    assert profiles.profile_of(card).matrix_unit == unit
+
+
+@pytest.mark.sweep(sample=3)
+@pytest.mark.parametrize(("sizes", "unit"), [([8, 16, 32], "arc"), ([16, 32], "xe2"), ([], None)])
+def test_which_of_intels_cards_have_one(monkeypatch, sizes, unit):
+    monkeypatch.setattr(profiles.drivers, "query", lambda *_: np.uintp(sizes).tobytes())
+    extension = "cl_intel_subgroup_matrix_multiply_accumulate"
+    assert profiles.profile_of(fake_card("Arc", extension, 0x8086)).matrix_unit == unit
+    assert profiles.profile_of(fake_card("Iris", "", 0x8086)).matrix_unit is None
 
 
 def test_the_option(queue):
@@ -244,6 +282,10 @@ FAULTS = {
         "sums of its check",
     ),
     "a failed build": ("#define UNIT_DEPTH 16", "#error planted", r"did not build \(.*planted"),
+    "rdna3": ("return 2 * e + lane / 16", "return e + lane / 16 * 8", "sums of its check"),
+    "rdna4": ("return lane / 16 * 8 + e", "return lane / 16 + 2 * e", "sums of its check"),
+    "arc": ("k + 2 * LANE;", "k + LANE;", "sums of its check"),
+    "xe2": ("(k + LANE, column / 8", "(k + LANE % 8, column / 8", "sums of its check"),
     "a weak wait": ("stages, STAGES - 2)", "stages, STAGES - 1)", "sums of its check"),
     "unmasked channels": ("LESSER(now.channels, 8)", "8", "sums of its check"),
 }
@@ -264,7 +306,7 @@ class Faulty(Program):
 def plant(monkeypatch):
     def plant(fault, real=programs.build):
         def build(context, device, program):
-            if program.file == "ops/matrix_gpu.cl":
+            if "-DEMULATED=1" in program.options:
                 program = Faulty(*dataclasses.astuple(program), fault)
             return real(context, device, program)
 
@@ -277,7 +319,7 @@ def plant(monkeypatch):
 @pytest.mark.sweep(sample=2)
 @pytest.mark.parametrize("fault", list(FAULTS)[:2] if machine.BRIEF else FAULTS)
 def test_the_check_rejects_a_fault(queue, plant, fault):
-    reason, g = plant(fault), Layers()
+    reason, g = plant(fault), Layers(fault if fault in units.UNITS else "nvidia")
     y = g.conv(g.picture(1, 22, 5, 7), 22, 24, (2, 2))
     with pytest.warns(RuntimeWarning, match=reason) as caught:
         session = g.session(queue, [y])
@@ -285,6 +327,15 @@ def test_the_check_rejects_a_fault(queue, plant, fault):
     assert "runs on the portable kernels" in session.provider_reason
     launched = g.launched(session, [y])
     assert "convolve" in launched and "matrix" not in launched
+
+
+def test_the_check_rejects_a_fault_in_attention(queue, plant):
+    reason, g = plant("a wrong lane layout"), Layers()
+    q, k, v = (g.input(g.values(*shape) / 4) for shape in ((9, 16), (16, 12), (12, 16)))
+    y = g.node("MatMul", g.node("Softmax", g.node("MatMul", q, k)), v)
+    with pytest.warns(RuntimeWarning, match=reason):
+        session = g.session(queue, [y])
+    assert_agree(session.run(g.feeds), g.expected([y]), 2e-3)
 
 
 @pytest.mark.parametrize("fault", list(FAULTS)[:2])
@@ -318,8 +369,9 @@ def test_tuning_compares_the_unit_with_the_portable_tile(queue, tmp_path, monkey
 
 @pytest.mark.long
 @pytest.mark.parametrize("name", [*NETWORKS, "resnet50"])
-def test_every_model(request, queue, data, poisoned_arena, name):
-    session = check_in_half(request, queue, data, name, **UNIT)
+@each_unit
+def test_every_model(request, queue, data, poisoned_arena, unit, name):
+    session = check_in_half(request, queue, data, name, matrix_unit=unit)
     assert "layer(s) run on the" in session.provider_reason
 
 
@@ -330,7 +382,11 @@ def iou(a, b):
 
 @pytest.mark.sweep
 @pytest.mark.skipif(machine.BRIEF, reason="whole models take this driver too long to build")
-def test_a_frame_becomes_detections_and_an_enlarged_region(queue, data):
+@pytest.mark.parametrize(
+    "unit",
+    ["rdna3", *(pytest.param(u, marks=pytest.mark.long) for u in units.UNITS if u != "rdna3")],
+)
+def test_a_frame_becomes_detections_and_an_enlarged_region(queue, data, unit):
     planes = np.full((1080, 1920, 3), 128, "u1")
     for name, left, side in ("astronaut", 0, 1080), ("chelsea", 1100, 800):
         picture = Image.open(data / "photos" / f"{name}.png").convert("RGB").resize((side, side))
@@ -354,14 +410,13 @@ def test_a_frame_becomes_detections_and_an_enlarged_region(queue, data):
         """The result on the unit, and ONNX Runtime's in float32."""
         path, provider = (
             data / "models" / f"{name}.onnx",
-            ("opencl", UNIT | {"precision": "float16"}),
+            ("opencl", {"precision": "float16", "matrix_unit": unit}),
         )
         session = cb.Session(queue, path, provider=provider, cpu_fallback=False)
         with tracing.recording() as trace:
             found = task(session)
-        layers = {
-            (c.name, c.layer) for c in trace.commands if c.layer and "Conv" in c.layer.op_type
-        }
+        # A small depthwise layer and the pointwise one after it are one portable launch.
+        layers = {(c.name, c.layer) for c in trace.commands if c.name in ("matrix", "convolve")}
         on_unit = sum(layer.operations for kernel, layer in layers if kernel == "matrix")
         assert on_unit > 0.7 * sum(layer.operations for _, layer in layers)
         return found, task(cb.Session(queue, path, provider="cpu"))

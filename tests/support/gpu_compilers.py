@@ -23,6 +23,8 @@ class Report(NamedTuple):
     registers: int | None = None
     simd: int | None = None
     local_bytes: int | None = None
+    #: Whether it holds the instruction of the vendor's matrix unit.
+    uses_unit: bool = False
     #: For AMD: how often each instruction is in the loop that has the most multiply-adds.
     main_loop: collections.Counter | None = None
     #: For AMD: the instructions on doubles.
@@ -89,6 +91,7 @@ def _amd(work, target, options):
             _number(r"; ScratchSize: (\d+)", notes),
             registers=_number(r"; NumVgprs: (\d+)", notes),
             local_bytes=_number(r"; LDSByteSize: (\d+)", notes),
+            uses_unit="\tv_wmma_f32_16x16x16_f16" in code,
             main_loop=max(loops_of(code), key=multiply_adds_in, default=None),
             doubles=len(re.findall(r"^\tv_\w+_f64", code, re.M)),
         )
@@ -125,14 +128,20 @@ def _nvidia(work, target, options):
             max(map(int, re.findall(r"(\d+) bytes (?:cumulative )?stack", notes))),
             registers=_number(r"Used (\d+) registers", notes),
             local_bytes=int(shared[1]) if shared else 0,
+            uses_unit="mma.sync" in kernels[name],
             instructions=ptx.instructions_in(kernels[name]),
             loops=ptx.loops_in(kernels[name]),
         )
 
 
 def _intel(work, target, options):
+    ocloc = ["debian/usr/bin/ocloc"]
+    if target == "bmg":  # Only a newer compiler knows it, and that needs its own C library.
+        libraries = folder() / "xe2/usr/lib/x86_64-linux-gnu"
+        (newer,) = (folder() / "xe2/usr/bin").glob("ocloc*")
+        ocloc = [libraries / "ld-linux-x86-64.so.2", "--library-path", str(libraries), str(newer)]
     _run(
-        "debian/usr/bin/ocloc", "compile", "-file", "program.cl", "-device", target,
+        *ocloc, "compile", "-file", "program.cl", "-device", target,
         "--format", "zebin", "-options", " ".join(options), cwd=work,
     )  # fmt: skip
     (binary,) = work.glob("*.bin")
@@ -141,15 +150,25 @@ def _intel(work, target, options):
     for name, notes in re.findall(r"^  - name: +(\w+)\n((?:    .*\n)+)", text, re.M):
         buffers = notes.partition("per_thread_memory_buffers:")[2]
         spilled = sum(map(int, re.findall(r" size: +(\d+)", buffers)))
-        yield Report(name, spilled, simd=_number(r"simd_size: +(\d+)", notes))
+        shared = re.search(r"slm_size: +(\d+)", notes)
+        yield Report(
+            name,
+            spilled,
+            simd=_number(r"simd_size: +(\d+)", notes),
+            local_bytes=int(shared[1]) if shared else 0,
+            uses_unit=bool(re.search(r"has_dpas: +true", notes)),
+        )
 
 
-#: AMD's Vega and RDNA 2, Intel's Gen12 and Arc, and NVIDIA's Turing and Ampere.
+#: AMD's Vega and RDNA 2, 3 and 4, Intel's Gen12, Arc A and Arc B, and NVIDIA's Turing and Ampere.
 TARGETS = {
     "gfx900": _amd,
     "gfx1030": _amd,
+    "gfx1100": _amd,
+    "gfx1201": _amd,
     "tgllp": _intel,
     "dg2": _intel,
+    "bmg": _intel,
     "sm_75": _nvidia,
     "sm_86": _nvidia,
 }

@@ -28,7 +28,7 @@ from tests.support.cases import FILTERS
 from tests.support.graphs import Graph
 from tests.support.memory import buffer_of, tensor_of
 from tests.support.models import unary
-from tests.support.planning import AMPERE, CARD, TURING, compiled
+from tests.support.planning import AMPERE, CARD, CARDS, compiled
 from tests.support.resnet import resnet50
 
 
@@ -93,16 +93,19 @@ def _distinct(lists):
     return list(dict.fromkeys(itertools.chain(*lists)))
 
 
-def offered(dtypes="fd"):
+def offered(dtypes="fd", cards=(CARD, AMPERE)):
     """Every portable method that the rules offer for products, and every one for windows."""
-    sizes = itertools.product((1, 5, 49, 5000, 50_000), (32, 1024, 2048), (16, 32, 512), dtypes)
-    products = [gpu.product_methods(Target(CARD), product(*size)) for size in sizes]
+    lengths = (1, 5, 49, 5000, 50_000), (32, 1024, 2048), (16, 32, 64, 512)
+    products = [
+        gpu.product_methods(Target(card), product(*size))
+        for card, *size in itertools.product(cards, *lengths, dtypes)
+    ]
     windows = []
     for side, taps, stride in itertools.product((8, 300), (2, 3, 15, 30), (1, 2)):
         x, stencil = _view(64, side, side, 1, 1), Stencil((side, side, 1), (taps, taps, 1))
         layer = Window(x, x, "weighted", stencil._replace(stride=(stride, stride, 1)))
         windows.append(gpu.window_methods(Target(CARD), layer))
-    assert all(3 <= len(methods) <= 6 for methods in products + windows)
+    assert all(3 <= len(methods) <= 7 for methods in products + windows)
     return _distinct(products), _distinct(windows)
 
 
@@ -203,13 +206,13 @@ def _tiles(queue):
         tiler(*_frame(queue, "nv12"))
 
 
-def _alternatives():
+def _alternatives(profile):
     """The plans of every method that tuning can pick, with wide and narrow loads and in half."""
-    for method in offered("f")[0]:
+    for method in offered("f", [profile])[0]:
         with using(method):
             yield compiled(*layer_model(8, 128, 3))
             yield compiled(*layer_model(8, 3, 3))
-    for method in offered(["f2"])[0]:
+    for method in offered(["f2"], [profile])[0]:
         with using(method):
             yield compiled(*layer_model(8, 128, 3, dtype="f2"))
     for method in offered()[1]:
@@ -225,8 +228,8 @@ def _alternatives():
             yield compiled(g.model({y: np.dtype("i8")}), g.feeds)
 
 
-def _models(**settings):
-    return (compiled(*model, **settings) for model in models().values())
+def _models(profile, **settings):
+    return (compiled(*model, profile, **settings) for model in models().values())
 
 
 def _on_unit(profile):
@@ -239,16 +242,14 @@ def _on_unit(profile):
                 yield compiled(*layer_model(8, channels, 3, dtype="f2"), **settings)
 
 
-#: The cards that have a matrix unit, by their compiler's target. Each target is a use too.
-CARDS = {"sm_75": TURING, "sm_86": AMPERE}
 _PLANS = {
     "models": _models,
     "models in half": functools.partial(_models, half=True),
-    "models with free sizes": lambda: itertools.chain(
-        _models(fixed=False), _models(fixed=False, half=True)
+    "models with free sizes": lambda profile: itertools.chain(
+        _models(profile, fixed=False), _models(profile, fixed=False, half=True)
     ),
     "tuning": _alternatives,
-    **{target: functools.partial(_on_unit, profile) for target, profile in CARDS.items()},
+    "unit": _on_unit,
 }
 _CALLS = {"preprocess": _preprocess, "postprocess": _postprocess, "tiles": _tiles}
 #: What the programs are collected for. Every card gets these.
@@ -257,23 +258,26 @@ DEFAULTS = (*MODEL_USES, *_CALLS)
 USES = (*DEFAULTS, "tuning")
 
 
+def collected(use, target):
+    """Apart from a matrix unit, a card's programs depend only on its vendor."""
+    card = CARDS[target] if use == "unit" else CARD._replace(vendor=CARDS[target].vendor)
+    return _planned(use, card) if use in _PLANS else _called(use)
+
+
 @functools.cache
-def collected(use):
-    if use in _PLANS:
-        return _distinct(sources_in(plan) for plan, _ in _PLANS[use]())
+def _planned(use, profile):
+    return _distinct(sources_in(plan) for plan, _ in _PLANS[use](profile))
+
+
+@functools.cache
+def _called(use):
     machine.need("device", machine.DEVICES, "no OpenCL device")
     with card(cl.Context(machine.DEVICES[:1])) as (queue, sources):
         _CALLS[use](queue)
     return list(sources)
 
 
-def is_narrow_first_layer(source):
-    """A window over single values, such as a picture's three channels, for up to 32 filters."""
-    macros = source.macros
-    return macros["RUN"] == 1 and macros["AXES"] > 0 and macros["TILE_COLUMNS"] <= 32
-
-
-def sources_of(file="", uses=USES):
-    """The distinct programs of those uses, from the files whose paths start with ``file``."""
-    every = dict.fromkeys(source for use in uses for source in collected(use))
+def sources_of(target, file="", uses=USES):
+    """The target's programs for those uses, from the files whose paths start with ``file``."""
+    every = dict.fromkeys(source for use in uses for source in collected(use, target))
     return [source for source in every if source.file.startswith(file)]

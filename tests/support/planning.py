@@ -24,6 +24,22 @@ CARD = Profile("a card")
 #: As a driver reports them.
 AMPERE = CARD._replace(vendor="nvidia", wave=32, local_memory=49152, matrix_unit="nvidia")
 AMPERE, TURING = (AMPERE._replace(capability=n) for n in (86, 75))
+RADEON = CARD._replace(vendor="amd", wave=32)
+INTEL = CARD._replace(vendor="intel", local_memory=2**16)
+#: A card for each of the compilers' targets.
+CARDS = {
+    "gfx900": RADEON._replace(wave=64),
+    "gfx1030": RADEON,
+    "gfx1100": RADEON._replace(matrix_unit="rdna3", local_memory=2**16),
+    "gfx1201": RADEON._replace(matrix_unit="rdna4", local_memory=2**16),
+    "tgllp": INTEL,
+    "dg2": INTEL._replace(matrix_unit="arc"),
+    "bmg": INTEL._replace(matrix_unit="xe2"),
+    "sm_75": TURING,
+    "sm_86": AMPERE,
+}
+#: Those that have a matrix unit.
+UNIT_CARDS = {target: card for target, card in CARDS.items() if card.matrix_unit}
 
 
 class Compiled(NamedTuple):

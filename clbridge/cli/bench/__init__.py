@@ -182,6 +182,11 @@ def _time_model(
     recommendation = advice.recommend(case, found.reports, options.model, dict(options.dim))
     show(f"\n{tables.of_providers(case, found.reports, reference)}")
     show(f"\n{tables.of_recommendation(recommendation)}")
+    if unit := found.try_unit(seconds * _PROFILE_SHARE):
+        show("\n" + "\n".join(report.lines(f"The card's {unit.unit} matrix unit: {unit.detail}")))
+        if unit.options:
+            keywords = {"dims": dict(options.dim)} if options.dim else {}
+            show(f"  {advice.python_line(options.model, ('opencl', unit.options), keywords)}")
 
     def traced() -> list[tuple[cb.Session, Source]]:
         also = [opencl] if options.layers and opencl.way and opencl is not found.chosen else []
@@ -195,6 +200,7 @@ def _time_model(
         "spec": found.feed.spec and repr(found.feed.spec),
         "providers": found.reports,
         "recommendation": recommendation,
+        "matrix_unit": unit,
         "layers": profile,
     }
     return _Findings(setting, [case], facts, traced, profile if profile and options.layers else ())

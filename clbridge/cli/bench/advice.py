@@ -64,7 +64,9 @@ def recommend(
     if plain.agrees and best.against(plain) == "loss":
         reason += f" But {PLAIN} is {ratio(best.seconds / plain.seconds)}, and needs no clbridge."
     keywords |= {"dims": dict(dims)} if dims else {}
-    return Recommendation(best.provider, best.name, reason, _line(model, report, keywords))
+    return Recommendation(
+        best.provider, best.name, reason, python_line(model, report.choice, keywords)
+    )
 
 
 def _best_route(case: Case, automatic: Way) -> Way:
@@ -72,8 +74,10 @@ def _best_route(case: Case, automatic: Way) -> Way:
     return next((way for way in routes if way.against(automatic) == "win"), automatic)
 
 
-def _line(model: Path, report: ProviderReport, keywords: Mapping[str, object]) -> str:
-    name, options = report.choice
+def python_line(
+    model: Path, choice: tuple[str, Mapping[str, object]], keywords: Mapping[str, object]
+) -> str:
+    name, options = choice
     provider = f"({_literal(name)}, {_literal(options)})" if options else _literal(name)
     rest = "".join(f", {key}={_literal(value)}" for key, value in keywords.items())
     return f"session = cb.Session(queue, {_literal(model.as_posix())}, provider={provider}{rest})"
@@ -81,5 +85,7 @@ def _line(model: Path, report: ProviderReport, keywords: Mapping[str, object]) -
 
 def _literal(value: object) -> str:
     """Spell ``value`` as printable Python, with double quotes where that is possible."""
-    text = json.dumps(value, ensure_ascii=False)
+    if isinstance(value, dict):
+        return "{" + ", ".join(f"{_literal(k)}: {_literal(v)}" for k, v in value.items()) + "}"
+    text = str(value) if isinstance(value, bool) else json.dumps(value, ensure_ascii=False)
     return text if text.isprintable() else repr(value)

@@ -8,6 +8,7 @@ from __future__ import annotations
 
 import contextlib
 import dataclasses
+import functools
 import logging
 import os
 import pickle
@@ -15,9 +16,9 @@ import subprocess
 import sys
 import tempfile
 import time
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from pathlib import Path
-from typing import Literal, TypeAlias
+from typing import Literal, TypeAlias, TypeVar
 
 import pyopencl as cl
 
@@ -28,8 +29,7 @@ from clbridge.hardware.providers import Settings
 
 #: "none" is for a provider that compiles nothing, and "unknown" for a cache that cannot be seen.
 Caches: TypeAlias = Literal["none", "cold", "partly warm", "warm", "unknown"]
-#: A child process sends back its time and the state of its caches, or else an error message.
-_Answer: TypeAlias = tuple[float, Caches] | str
+_T = TypeVar("_T")
 
 _LOG_LINES = 4
 _LONGEST_WAIT = 2e6  # Seconds. The system counts a wait in 32-bit milliseconds.
@@ -57,11 +57,16 @@ class FirstResult:
 def measure(request: Request, timeout: float) -> FirstResult:
     """Time the first result, or raise a ``BridgeError`` if the provider fails."""
     tuning = _tuning_seconds(request.provider)
-    seconds, caches = in_a_child(request, timeout + tuning)
+    # Tuning has a progress bar, and warnings that no later session repeats.
+    seconds, caches = in_a_child(
+        functools.partial(first_result, request), timeout + tuning, loud=bool(tuning)
+    )
     if caches in ("none", "warm") and not tuning:
         return FirstResult(seconds, caches, seconds)
     again = dataclasses.replace(request, provider=once_tuned(request.provider))
-    return FirstResult(seconds, caches, in_a_child(again, timeout)[0])
+    return FirstResult(
+        seconds, caches, in_a_child(functools.partial(first_result, again), timeout)[0]
+    )
 
 
 def _tuning_seconds(provider: tuple[str, Settings]) -> float:
@@ -81,16 +86,16 @@ def once_tuned(provider: tuple[str, Settings]) -> tuple[str, Settings]:
     return name, options
 
 
-def in_a_child(request: Request, timeout: float) -> tuple[float, Caches]:
+def in_a_child(work: Callable[[], _T], timeout: float, *, loud: bool = False) -> _T:
+    """Call ``work`` in a new process. If it is ``loud``, its standard error is the user's."""
     with tempfile.TemporaryDirectory() as folder:
         reply = Path(folder, "reply")
         try:
             done = subprocess.run(
                 [sys.executable, "-P", "-c", f"from {__name__} import serve; serve()", reply],
-                input=pickle.dumps(request),
+                input=pickle.dumps(work),
                 stdout=subprocess.DEVNULL,
-                # Tuning has a progress bar, and warnings that no later session repeats.
-                stderr=None if _tuning_seconds(request.provider) else subprocess.PIPE,
+                stderr=None if loud else subprocess.PIPE,
                 timeout=min(timeout, _LONGEST_WAIT),
                 # With -P, this makes the child import just what this process does.
                 env=os.environ | {"PYTHONPATH": os.pathsep.join(sys.path)},
@@ -99,7 +104,7 @@ def in_a_child(request: Request, timeout: float) -> tuple[float, Caches]:
             raise cb.BridgeError(
                 f"It gave no result in {timeout:g} s. To wait longer, raise --timeout."
             ) from None
-        answer: _Answer | None = pickle.loads(reply.read_bytes()) if reply.exists() else None
+        answer: _T | str | None = pickle.loads(reply.read_bytes()) if reply.exists() else None
     if isinstance(answer, str):
         raise cb.BridgeError(answer)
     if done.returncode or answer is None:
@@ -110,18 +115,17 @@ def in_a_child(request: Request, timeout: float) -> tuple[float, Caches]:
 
 
 def serve() -> None:
-    """Answer the request of ``in_a_child``. This runs in the child process."""
-    answer: _Answer
+    """Do the work of ``in_a_child``, and send back its result or an error message."""
     try:
         with plain_warnings("bench"):
-            answer = first_result(pickle.load(sys.stdin.buffer))
+            quiet_runtime()
+            answer = pickle.load(sys.stdin.buffer)()
     except (cb.BridgeError, cl.Error, ValueError, TypeError) as error:
         answer = str(error)
     Path(sys.argv[1]).write_bytes(pickle.dumps(answer))
 
 
 def first_result(request: Request) -> tuple[float, Caches]:
-    quiet_runtime()
     queue = cb.default_queue(request.device)
     inputs = on_device(queue, request.values)
     with _cache_lookups() as hits:

@@ -15,13 +15,13 @@ import pyopencl as cl
 import clbridge as cb
 from clbridge.bridge.loading import RuntimeModel
 from clbridge.cli import agreement, device_flags
-from clbridge.cli.bench import baseline, pipeline, providers, source, startup, timing
+from clbridge.cli.bench import baseline, pipeline, providers, source, startup, timing, unit
 from clbridge.cli.bench.providers import Agreement, ProviderReport
 from clbridge.cli.bench.results import ALONE, PLAIN, Case, Way
 from clbridge.cli.compare.inputs import dims_from
 from clbridge.cli.streams import quiet_options
 from clbridge.hardware.discovery import placements
-from clbridge.hardware.providers import OPENCL, resolve
+from clbridge.hardware.providers import OPENCL, Settings, resolve
 from clbridge.model.source import is_ort_format, path_or_bytes, read_proto
 from clbridge.opencl.queues import info_of
 
@@ -35,6 +35,7 @@ class Survey:
         self._queue, self._options, self._dims = queue, options, dims_from(options)
         named, settings = resolve(device_flags.provider_from(options))
         self._named = named.name if named else None
+        self._timeout = TIMEOUT if options.timeout is None else options.timeout
         self.reference = self._load_reference()
         signature = self.reference.info.signature
         if listed := len(signature.accepted) - len(signature.inputs):
@@ -92,14 +93,23 @@ class Survey:
             return loaded
 
     def _start(self, report: ProviderReport) -> None:
-        options, values = self._options, self.feed.values
         if sys.stderr.isatty():
             print(f"Starting the {report.name} provider in a new process...", file=sys.stderr)
-        provider = report.name, report.options
-        request = startup.Request(options.device, options.model, provider, self._dims, values)
-        timeout = TIMEOUT if options.timeout is None else options.timeout
         with self._excusing(report):
-            report.first_result = startup.measure(request, timeout)
+            request = self._request((report.name, report.options))
+            report.first_result = startup.measure(request, self._timeout)
+
+    def _request(self, provider: tuple[str, Settings]) -> startup.Request:
+        options, values = self._options, self.feed.values
+        return startup.Request(options.device, options.model, provider, self._dims, values)
+
+    def try_unit(self, seconds: float) -> unit.UnitReport | None:
+        """Try the card's matrix unit, if it has one and the user has not decided about it."""
+        own, report = info_of(self._queue).profile.matrix_unit, self.report(OPENCL.name)
+        if not own or report.status != "ok" or "matrix_unit" in report.options:
+            return None
+        expected = baseline.run(self.reference, self.feed.values)
+        return unit.trial(own, self._request(report.choice), expected, seconds, self._timeout)
 
     @contextlib.contextmanager
     def _excusing(self, report: ProviderReport) -> Iterator[None]:

@@ -8,8 +8,6 @@ from clbridge.compiler.methods import attention, cpu, gpu, simple
 from clbridge.compiler.methods.calls import Call, Method
 from clbridge.compiler.target import Target
 
-can_attend = attention.applies
-
 
 def methods_for(target: Target, layer: Product | Window) -> list[Method]:
     """List the methods for a layer. The first is the default, chosen from the layer's shape."""

@@ -1,32 +1,51 @@
-"""Attention as one kernel, which never stores its scores. Only the CPU variant has one."""
+"""Attention as one kernel, which never stores its scores."""
 
 from __future__ import annotations
 
 import math
 
 from clbridge.compiler.builder import MAX_AXES
-from clbridge.compiler.expressions import with_views
-from clbridge.compiler.layers import Attention
-from clbridge.compiler.methods.calls import Call, Partition
+from clbridge.compiler.expressions import FLOAT16, with_views
+from clbridge.compiler.layers import ZEROS, Attention
+from clbridge.compiler.methods.calls import ACCESS_WORK, AttentionTrial, Call, Partition
 from clbridge.compiler.methods.cpu_methods import lanes_of
+from clbridge.compiler.methods.matrix_units import use_unit
 from clbridge.compiler.target import Target
 from clbridge.compiler.views import View
 from clbridge.integers import ceil_div, round_up
 from clbridge.plans.layout import Shape
 
-_MAX_DEPTH = 256  # The kernel keeps its queries and their sums on the stack.
-_MAX_KEYS = 2**17  # It adds up its chunks of keys in turn, so more would round too much.
 _PANELS_BY_DEPTH = 512  # The limit on panels times depth. More would take too much of the stack.
-
-
-def applies(target: Target, layer: Attention) -> bool:
-    (queries, depth), (keys, width) = layer.queries.shape[-2:], layer.values.shape[-2:]
-    return target.cpu and queries > 1 and keys <= _MAX_KEYS and max(depth, width) <= _MAX_DEPTH
+#: As in attention_gpu.cl.
+SIDE = 64
 
 
 def call(target: Target, layer: Attention) -> Call:
     depth, (keys, width) = layer.queries.shape[-1], layer.values.shape[-2:]
-    room = round_up(max(depth, width), 64)
+    found = Call(
+        "attention_cpu" if target.cpu else "attention_gpu",
+        "attend",
+        {"q": _by_row(layer.queries), "k": _by_column(layer.keys), "x": _by_row(layer.values)},
+        arguments={
+            "depth": depth,
+            "keys": keys,
+            "diagonal": keys if layer.diagonal is None else layer.diagonal,
+            "zeros": ZEROS.index(layer.zeros),
+        },
+        work=2 * keys * (depth + width) // width,
+        pinned=MAX_AXES,
+        axes=_by_row,
+        inner=with_views(layer.scores, _by_column if target.cpu else _by_row),
+    )
+    if target.cpu:
+        _for_cpu(found, target, max(depth, width))
+    else:
+        _for_gpu(found, target, 2 * SIDE * keys * (depth + SIDE + ACCESS_WORK))
+    return found
+
+
+def _for_cpu(call: Call, target: Target, longest: int) -> None:
+    room = round_up(longest, 64)
     most_panels, cores = _PANELS_BY_DEPTH // room, target.profile.compute_units
 
     def partition(shape: Shape, lanes: int) -> Partition:
@@ -36,19 +55,25 @@ def call(target: Target, layer: Attention) -> Call:
         band = ceil_div(panels, bands) * panel
         return Partition((ceil_div(shape[1], band), items), {"band": band})
 
-    return Call(
-        "attention_cpu",
-        "attend",
-        {"q": _by_row(layer.queries), "k": _by_column(layer.keys), "x": _by_row(layer.values)},
-        {"PIXELS": 6, "VECTORS": 2, "DEPTH": room, "MAX_PANELS": most_panels},
-        {"depth": depth, "keys": keys, "hide_nan": layer.hide_nan},
-        work=2 * keys * (depth + width) // width,
-        partition=partition,
-        pinned=MAX_AXES,
-        axes=_by_row,
-        inner=with_views(layer.scores, _by_column),
-        lanes=lanes_of(target),
-    )
+    call.macros = {"PIXELS": 6, "VECTORS": 2, "DEPTH": room, "MAX_PANELS": most_panels}
+    call.partition, call.lanes = partition, lanes_of(target)
+
+
+def _for_gpu(call: Call, target: Target, work: int) -> None:
+    """``work`` is that of a work group."""
+    on_unit = target.matrix_unit and all(x.buffer.stored == FLOAT16 for x in call.tensors.values())
+    group = 128 if on_unit or target.profile.many_registers else target.profile.group_limit
+
+    def partition(shape: Shape, lanes: int) -> Partition:
+        tiles = ceil_div(shape[0], SIDE) * ceil_div(shape[1], SIDE)
+        return Partition((tiles * group, math.prod(shape[2:])), {}, work // group)
+
+    call.partition, call.lanes, call.group = partition, 8, group
+    call.vectors = dict.fromkeys(call.tensors, ())
+    call.macros, call.arguments["bare_sums"] = {"UNIT": False}, None
+    if on_unit:
+        call.macros = {"UNIT": True, "ASYNC": False}
+        use_unit(call, target, AttentionTrial())
 
 
 def _by_row(x: View) -> View:

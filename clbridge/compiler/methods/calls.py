@@ -36,7 +36,7 @@ class Partition(NamedTuple):
 Partitioner: TypeAlias = Callable[[Shape, int], Partition]
 
 
-class Trial(NamedTuple):
+class ProductTrial(NamedTuple):
     """What the layer of a kernel's check must have in common with the kernel's own layer."""
 
     method: Method
@@ -45,6 +45,13 @@ class Trial(NamedTuple):
     axes: int
     wide: bool
     ragged: bool
+
+
+class AttentionTrial(NamedTuple):
+    """One check suits every program for attention."""
+
+
+Trial: TypeAlias = ProductTrial | AttentionTrial
 
 
 @dataclass(slots=True)
@@ -76,6 +83,8 @@ class Call:
     whole: bool = False
     #: The size of a GPU's work group, unless it is the profile's usual one.
     group: int = 0
+    #: Build options of a vendor's own.
+    flags: tuple[str, ...] = ()
     #: Set if the kernel must pass a check before its first use.
     trial: Trial | None = None
 

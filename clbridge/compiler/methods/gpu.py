@@ -3,7 +3,9 @@
 from __future__ import annotations
 
 import dataclasses
+import functools
 from collections.abc import Iterable
+from typing import TypeVar
 
 from clbridge.compiler.layers import Product, Window
 from clbridge.compiler.methods import matrix_units
@@ -11,6 +13,8 @@ from clbridge.compiler.methods.calls import Method
 from clbridge.compiler.methods.gpu_methods import (
     MOST_TERMS,
     MatrixVector,
+    Paired,
+    Patches,
     SmallWindow,
     Tiled,
     window_lanes,
@@ -30,73 +34,102 @@ _LADDERS = {
     32: (Tiled(128, 32, 8), _SMALLEST),
     16: (Tiled(128, 16, 8), _SMALLEST),
 }
+#: For a GPU that has the registers for 8x8 sums in each work item.
+_LARGE_LADDERS = _LADDERS | {
+    128: (Tiled(128, 128, 8, 8), Tiled(64, 64, 8, 8, split=2), _SMALLEST),
+    64: (Tiled(128, 64, 8, 8), Tiled(64, 64, 8, 8, split=2), _SMALLEST),
+}
 #: Further tiles, which only tuning can choose.
 _RIVALS = {
-    64: (Tiled(128, 64, 8), Tiled(64, 128, 8), Tiled(64, 64)),
+    128: (Tiled(128, 64, 8, 8), Tiled(64, 64, 8), Tiled(32, 64, split=2)),
+    64: (Tiled(128, 64, 8), Tiled(64, 64, 8, split=2), Tiled(64, 64)),
     32: (Tiled(64, 32), Tiled(64, 32, split=2)),
     16: (Tiled(64, 16, step=8), Tiled(32, 16, split=4, step=8)),
 }
 #: Values of 8 bytes take twice the registers and the local memory.
 _FOR_WIDE_VALUES = (Tiled(32, 32, step=8), Tiled(64, 16, step=8), Tiled(32, 32, split=2, step=8))
-
-#: The same for a matrix unit, by the tile's width. A device takes those that fit its local memory.
-_UNIT_LADDERS = {
-    128: (UnitTile(128, 128, 64, 32, 1), UnitTile(64, 64, 32, 32, 2), UnitTile(32, 32, 16, 16, 3)),
-    64: (UnitTile(128, 64, 64, 32, 2), UnitTile(64, 64, 32, 32, 2), UnitTile(32, 32, 16, 16, 3)),
-    32: (UnitTile(128, 32, 32, 32, 2), UnitTile(32, 32, 16, 16, 3)),
-    16: (UnitTile(128, 16, 32, 16, 2), UnitTile(32, 32, 16, 16, 3)),
-}
+_PAIRS = {64: Paired(32, 64, split=2), 32: Paired(64, 32), 16: Paired(64, 16)}
 
 _FEW_PIXELS = 8  # With this few pixels, reading the weights costs more than the arithmetic.
 _SOME_PIXELS = 64
 _SHORT = 128  # A sum over fewer rows than this is not worth splitting.
 _LINE = 60  # The values of one line that a work item of SmallWindow has in registers.
 _ITEMS_PER_UNIT = 256  # One wave for each of the four SIMD units of AMD's GCN.
+_RESIDENT_ITEMS = 2048  # The work items that a compute unit holds at a time.
+
+_Tile = TypeVar("_Tile", Tiled, UnitTile)
 
 
 def product_methods(target: Target, layer: Product) -> list[Method]:
-    portable = _portable_methods(target, layer)
-    few = target.fixed and layer.pixels <= _FEW_PIXELS
-    if few or not matrix_units.serves(target, layer):
-        return portable
-    return [*_unit_methods(target, layer), portable[0]]
+    """Over all sizes of its input, a layer has at most three defaults, and so few programs."""
+    methods = _portable_methods(target, layer)
+    if matrix_units.serves(target, layer) and not _has_few_pixels(layer):
+        methods = [*_unit_methods(target, layer), methods[0]]
+    elif Patches.serves(layer):
+        methods.insert(0, Patches(_width(layer, (16, 32), 8)))
+    if layer.before:
+        # Then the launch costs more than computing the depthwise layer again for each tile across.
+        small = layer.x.size < QUAD * target.profile.compute_units * _RESIDENT_ITEMS
+        methods.insert(0 if small else len(methods), _PAIRS[_width(layer, _PAIRS, 64)])
+    return methods
+
+
+def _has_few_pixels(layer: Product) -> bool:
+    return layer.pixels <= _FEW_PIXELS and not (layer.stencil or layer.before)
 
 
 def _unit_methods(target: Target, layer: Product) -> list[Method]:
-    known = layer.matrix.steady or target.fixed
-    ladder = _UNIT_LADDERS[_width(layer.columns, _UNIT_LADDERS, 32) if known else 64]
-    through_registers = [dataclasses.replace(tile, ahead=0) for tile in ladder]
-    offered = ladder if matrix_units.copies_by_itself(target) else through_registers
-    tiles = [tile for tile in offered if tile.valid_on(target)]
-    if not tiles:
+    ladders = _unit_ladders(target)
+    if not ladders:
         return []
-    filling = (tile for tile in tiles if not target.fixed or _fills(target, layer, tile))
-    default = next(filling, tiles[-1])
+    tiles = ladders[_width(layer, ladders, 32)]
+    default = _filling(target, layer, tiles, many_columns=256)
     return list(dict.fromkeys([default, *tiles, dataclasses.replace(default, ahead=0)]))
 
 
+@functools.lru_cache(maxsize=16)
+def _unit_ladders(target: Target) -> dict[int, list[UnitTile]]:
+    """Those whose largest tile fits the device."""
+    found = {}
+    for width, ladder in matrix_units.LADDERS[str(target.matrix_unit)].items():
+        through_registers = [dataclasses.replace(tile, ahead=0) for tile in ladder]
+        offered = ladder if matrix_units.copies_by_itself(target) else through_registers
+        if offered[0].valid_on(target):
+            found[width] = [tile for tile in offered if tile.valid_on(target)]
+    return found
+
+
 def _portable_methods(target: Target, layer: Product) -> list[Method]:
-    # Unless the matrix is a weight, its columns may vary with the input size. The program must not
-    # depend on that size.
-    width = _width(layer.columns, _LADDERS, 16) if layer.matrix.steady or target.fixed else 64
-    wide = layer.dtype.itemsize == 8
-    ladder, rivals = (_FOR_WIDE_VALUES, ()) if wide else (_LADDERS[width], _RIVALS[width])
-    if layer.rows > MOST_TERMS and width == 64 and not wide:
+    ladders = _LARGE_LADDERS if target.profile.many_registers else _LADDERS
+    width, wide = _width(layer, ladders, 16), layer.dtype.itemsize == 8
+    ladder, rivals = (_FOR_WIDE_VALUES, ()) if wide else (ladders[width], _RIVALS[width])
+    if layer.rows > MOST_TERMS and ladder == _LADDERS[64]:
         # Two teams halve each work item's sum, which saves storing and adding wide partial sums.
         ladder = (dataclasses.replace(ladder[0], split=2), *ladder[1:])
-    together = 1 if wide or layer.pixels == 1 else 2 if layer.half else 4
-    streams = [MatrixVector(together, group) for group in (128, 64, 256)]
-    default: Method = ladder[0]
-    if target.fixed and layer.pixels <= _FEW_PIXELS:
-        default = streams[0]
-    elif target.fixed and layer.rows >= _SHORT:
-        default = next((tile for tile in ladder if _fills(target, layer, tile)), ladder[-1])
+    together = 1 if wide else 2 if layer.half else 4
+    streams = [MatrixVector(together, 128), MatrixVector(1, 64), MatrixVector(together, 256)]
+    usable = [tile for tile in ladder if tile.split == 1 or layer.rows >= _SHORT]
+    default = streams[0] if _has_few_pixels(layer) else _filling(target, layer, usable, 1024)
     others = (streams[:2] if wide else streams) if layer.pixels <= _SOME_PIXELS else rivals
     return list(dict.fromkeys([default, *ladder, *others]))
 
 
-def _width(columns: int, widths: Iterable[int], loading: int) -> int:
+def _filling(target: Target, layer: Product, ladder: list[_Tile], many_columns: int) -> _Tile:
+    """The first tile that keeps the card busy."""
+    if len(ladder) == 3 and not layer.stencil:
+        # Another method serves the smallest inputs, which leaves room for two tiles.
+        large, middle, small = ladder
+        if layer.matrix.steady and layer.columns >= many_columns:
+            ladder = [large, middle]
+        else:
+            ladder = [middle if middle.pixels * middle.columns >= 64 * 64 else large, small]
+    return next((tile for tile in ladder if _fills(target, layer, tile)), ladder[-1])
+
+
+def _width(layer: Product, widths: Iterable[int], loading: int) -> int:
     """Choose the cheapest tile width. Loading a pixel's inputs costs ``loading`` columns' work."""
+    # Unless the matrix is a weight, its columns may vary with the input size.
+    columns = layer.columns if layer.matrix.steady else 64
     return min(widths, key=lambda width: round_up(columns, width) * (1 + loading / width))
 
 
@@ -104,7 +137,9 @@ def _fills(target: Target, layer: Product, tile: Tiled | UnitTile) -> bool:
     """Whether the tile gives each compute unit enough work items."""
     tiles = ceil_div(layer.pixels, tile.pixels) * ceil_div(layer.columns, tile.columns)
     tiles, units = tiles * layer.groups, target.profile.compute_units
-    if tile.group >= _ITEMS_PER_UNIT:
+    if tile.pixels * tile.columns > 64 * 64:  # A last round of such tiles leaves too much idle.
+        return tiles >= 2 * units
+    if tile.group >= _ITEMS_PER_UNIT or (isinstance(tile, Tiled) and tile.item_columns > QUAD):
         # This tile already fills a compute unit. Halving it helps only if there are enough units
         # for all the halves.
         return 2 * tiles > units
@@ -119,7 +154,7 @@ def window_methods(target: Target, layer: Window) -> list[Method]:
     fitting = [n for n in counts if ((n - 1) * stride + window) * max(lanes, QUAD) <= _LINE]
     if not fitting or layer.mode == "index" or not is_flat(layer.stencil, layer.out):
         return [AnyWindow(pixels) for pixels in counts]
-    small = target.fixed and layer.out.size < QUAD * target.profile.compute_units * _ITEMS_PER_UNIT
+    small = layer.out.size < QUAD * target.profile.compute_units * _ITEMS_PER_UNIT
     # Windows that do not overlap have no inputs in common.
     pixels = 1 if small or stride >= window else fitting[0]
     sizes = [(pixels, 128), *((n, 128) for n in fitting), (pixels, 64), (pixels, 256)]

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import dataclasses
 from dataclasses import dataclass
 
 from clbridge.compiler.builder import Builder
@@ -9,13 +10,12 @@ from clbridge.compiler.expressions import FLOAT16
 from clbridge.compiler.layers import Product
 from clbridge.compiler.methods import gpu_products
 from clbridge.compiler.methods.access import lanes_in, loads_whole
-from clbridge.compiler.methods.calls import Call, Trial
+from clbridge.compiler.methods.calls import Call, ProductTrial, Trial
 from clbridge.compiler.target import Target
 from clbridge.integers import round_up
 
-#: The halves of a chunk, and the rows of a step, as in matrix_gpu.cl.
+#: The halves of a chunk, and the rows of a step, as in unit.cl.
 _CHUNK, _STEP = 8, 32
-_WAVE = 32
 #: The unit adds 16 terms at a time, but truncates. Each addition can lose 2e-7 of the sum.
 _MOST_ROWS = 4096
 #: The capability that an emulated unit has.
@@ -35,7 +35,18 @@ def _capability(target: Target) -> int:
 
 
 def copies_by_itself(target: Target) -> bool:
-    return _capability(target) >= 80
+    return target.matrix_unit == "nvidia" and _capability(target) >= 80
+
+
+def use_unit(call: Call, target: Target, trial: Trial) -> None:
+    """Complete the call of a kernel that includes unit.cl."""
+    unit = str(target.matrix_unit)
+    call.macros |= {unit.upper(): True, "EMULATED": target.emulated}
+    if unit == "nvidia":
+        call.macros["CAPABILITY"] = _capability(target)
+    if unit in ("arc", "xe2") and not target.emulated:
+        call.flags = ("-cl-intel-256-GRF-per-thread",)  # With the usual 128, the sums would spill.
+    call.arguments["bare_sums"], call.trial = None, trial
 
 
 @dataclass(frozen=True)
@@ -48,11 +59,13 @@ class UnitTile:
     wave_pixels: int
     wave_columns: int
     #: The steps that asynchronous copies are under way for. With 0, loads go through registers.
-    ahead: int
+    ahead: int = 0
+    #: The lanes of the unit's wave.
+    wave: int = 32
 
     @property
     def group(self) -> int:
-        return self.pixels // self.wave_pixels * (self.columns // self.wave_columns) * _WAVE
+        return self.pixels // self.wave_pixels * (self.columns // self.wave_columns) * self.wave
 
     @property
     def _stages(self) -> int:
@@ -60,8 +73,8 @@ class UnitTile:
 
     def valid_on(self, target: Target) -> bool:
         operands = self._stages * (self.pixels + self.columns) * _STEP * FLOAT16.itemsize
-        strips = self.group // _WAVE * 16 * (self.wave_columns + 8) * 4
-        places, exchange = 32 * self.pixels, 24 * self.group if target.emulated else 16
+        strips = self.group // self.wave * min(self.wave, 16) * (self.wave_columns + 8) * 4
+        places, exchange = 32 * self.pixels, 32 * self.group if target.emulated else 16
         profile = target.profile
         return (
             self.group <= profile.group_limit
@@ -86,13 +99,50 @@ class UnitTile:
             "WAVE_COLUMNS": self.wave_columns,
             "STAGES": self._stages,
             "ASYNC": self.ahead > 0,
-            "EMULATED": g.target.emulated,
-            "CAPABILITY": _capability(g.target),
-            str(g.target.matrix_unit).upper(): 1,
         }
         tile, lanes = (self.pixels, self.columns), lanes_in(layer.out)
         run = _CHUNK if loads_whole(layer.x, _CHUNK) else 1
         call = gpu_products.call(g, layer, "matrix", macros, tile, self.group, run, lanes, _CHUNK)
-        call.arguments["bare_sums"] = None
-        call.trial = Trial(self, tile, call.macros["AXES"], run > 1, bool(call.macros["RAGGED"]))
+        ragged = bool(call.macros["RAGGED"])
+        use_unit(call, g.target, ProductTrial(self, tile, call.macros["AXES"], run > 1, ragged))
         return call
+
+
+def _ladders(
+    large: UnitTile, middle: UnitTile, small: UnitTile, narrow: UnitTile
+) -> dict[int, tuple[UnitTile, ...]]:
+    """Narrower layers get the large tile's pixels, with fewer waves across."""
+    return {
+        128: (large, middle, small),
+        64: (dataclasses.replace(large, columns=64, ahead=middle.ahead), middle, small),
+        32: (dataclasses.replace(narrow, columns=32, wave_columns=32), small),
+        16: (narrow, small),
+    }
+
+
+_NVIDIA = _ladders(
+    UnitTile(128, 128, 64, 32, ahead=1),
+    UnitTile(64, 64, 32, 32, ahead=2),
+    UnitTile(32, 32, 16, 16, ahead=3),
+    UnitTile(128, 16, 32, 16, ahead=2),
+)
+_AMD = _ladders(
+    UnitTile(128, 128, 64, 32),
+    UnitTile(64, 64, 32, 32),
+    UnitTile(32, 32, 16, 16),
+    UnitTile(128, 16, 32, 16),
+)
+_XE2 = _ladders(
+    UnitTile(128, 128, 32, 32, wave=16),
+    UnitTile(64, 64, 32, 16, wave=16),
+    UnitTile(32, 32, 16, 8, wave=16),
+    UnitTile(128, 16, 16, 16, wave=16),
+)
+_ARC = _ladders(
+    UnitTile(128, 128, 32, 16, wave=8),
+    UnitTile(64, 64, 16, 16, wave=8),
+    UnitTile(32, 32, 8, 8, wave=8),
+    UnitTile(128, 16, 8, 16, wave=8),
+)
+#: Each unit's tiles. A device takes those that fit its local memory.
+LADDERS = {"nvidia": _NVIDIA, "rdna3": _AMD, "rdna4": _AMD, "arc": _ARC, "xe2": _XE2}

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import functools
 import math
+import operator
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
@@ -104,6 +105,18 @@ def _kernel_axes(shape: Shape, strides: Shape, groups: int, by_group: bool) -> t
     return x.shape, x.strides
 
 
+def _unpadded(g: Builder, x: View, window: Sliding) -> tuple[View, Sliding]:
+    """Let the window take the place of a Pad, which then need not run."""
+    source, widths = g.padded.get(x, (x, ()))
+    if widths[:2] != ((0, 0), (0, 0)):
+        return x, window
+    before, after = zip(*widths[2:], strict=True)
+    return source, window._replace(
+        before=tuple(map(operator.add, window.before, before)),
+        after=tuple(map(operator.add, window.after, after)),
+    )
+
+
 def _slide(
     g: Builder, mode: str, x: View, window: Sliding, w: View | None = None, **bounds: Any
 ) -> View:
@@ -138,7 +151,7 @@ def _few_large_windows(x: View, window: Sliding) -> View | None:
 
 
 def convolve(g: Builder, x: View, w: View, window: Sliding, groups: int) -> View:
-    filters, depth = w.shape[:2]
+    (x, window), (filters, depth) = _unpadded(g, x, window), w.shape[:2]
     if x.shape[1] != depth * groups or x.dtype != w.dtype:
         raise ValueError(f"its weights need an input with {depth * groups} channels of {w.dtype}")
     by_group, taps = w.split(0, groups, filters // groups), range(3, w.rank + 1)
@@ -281,7 +294,10 @@ def average_pool(g: Builder, node: OnnxNode, x: View) -> View:
     if padded and node.opset < 19 and not node.get("ceil_mode"):
         # ONNX Runtime then counts all of a window that is longer than the padded input.
         high = [max(n, start + k) for n, start, k in zip(high, low, window.taps, strict=True)]
-    return _slide(g, "mean", x, window, low=_xyz(low, 0), high=_xyz(high, 1))
+    x, inner = _unpadded(g, x, window)
+    shift = list(map(operator.sub, window.before, inner.before))
+    low, high = (list(map(operator.add, bounds, shift)) for bounds in (low, high))
+    return _slide(g, "mean", x, inner, low=_xyz(low, 0), high=_xyz(high, 1))
 
 
 @rule("LpPool", "GlobalLpPool")

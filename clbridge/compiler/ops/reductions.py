@@ -96,7 +96,7 @@ def _reduce_rows(
     terms, target = [g.stored(t) for t in terms], g.target
     x = terms[0]
     n, part = x.shape[-1], _longest(g, _LONGEST)
-    apart = target.fixed and not target.cpu and abs(x.strides[-1]) != 1
+    apart = not target.cpu and abs(x.strides[-1]) != 1
     if apart and 4 * _COLUMN_PART < n > x.size // FEW_OUTPUTS:
         part = _COLUMN_PART
     if n > part:

@@ -1,6 +1,6 @@
 """Recognising attention.
 
-Exporters spell attention out in many ways, and ONNX defines its own operator by a function. All
+Exporters spell attention out in many ways, and so does ONNX for its own operator's rarer forms. All
 come down to a product, element-wise layers, a softmax and a second product. Nothing reads the first
 three once an ``Attention`` has replaced the last, so fusion drops them.
 """
@@ -9,7 +9,6 @@ from __future__ import annotations
 
 from typing import NamedTuple
 
-from clbridge.compiler import methods
 from clbridge.compiler.builder import Builder
 from clbridge.compiler.expressions import (
     FLOAT16,
@@ -82,8 +81,9 @@ class _Finder:
         if not (scores and values.size and is_vectorisable(scores.expression)):
             return False
         result = g.new(out.shape, out.dtype) if hidden else out
-        layer = Attention(result, scores.queries, scores.keys, values, scores.expression, hide_nan)
-        if not methods.can_attend(g.target, layer):
+        zeros = "nan" if hide_nan else "never"
+        layer = Attention(result, scores.queries, scores.keys, values, scores.expression, zeros)
+        if not layer.has_kernel(g.target):
             return False
         g.add(layer)
         if hidden:

@@ -18,7 +18,7 @@ from clbridge.compiler.expressions import (
     is_vectorisable,
     loads,
 )
-from clbridge.compiler.layers import Attention, Elementwise, Layer
+from clbridge.compiler.layers import Elementwise, Layer
 from clbridge.compiler.views import NOWHERE, Buffer, View, by_geometry
 from clbridge.plans.layout import Shape
 
@@ -75,7 +75,7 @@ def _joined(producer: Layer, reader: Layer) -> Layer | None:
             expression = substitute(producer.expression, reader.expression, buffer, *parts)
         except Unrelated:
             continue
-        if _fits(expression, host):
+        if fits(expression, host):
             node = producer.node if type(host) is Elementwise else host.node
             last = reader.last_node or reader.node or producer.last_node
             return host.replace(out=out, expression=expression, node=node, last_node=last)
@@ -137,9 +137,9 @@ def substitute(
     return tuple(joined)
 
 
-def _fits(expression: Expression, host: Layer) -> bool:
-    both = expression + host.scores if isinstance(host, Attention) else expression
-    kinds = [instruction.op for instruction in both]
+def fits(expression: Expression, host: Layer) -> bool:
+    """Whether the kernel of ``host`` can take this expression."""
+    kinds = [instruction.op for instruction in expression + host.inner]
     return (
         len(kinds) <= MAX_INSTRUCTIONS
         and kinds.count("load") <= MAX_OPERANDS

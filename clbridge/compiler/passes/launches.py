@@ -185,8 +185,9 @@ class _Launcher:
             )
             macros = {"CPU": target.cpu, "LANES": width, "CONTIGUOUS": contiguous, "GROUP": group}
             macros |= {call.kernel.upper(): 1, **call.macros}
-            program = programs.program(target.profile, f"ops/{call.file}.cl", macros, generated)
-            if call.trial:
+            file = f"ops/{call.file}.cl"
+            program = programs.program(target.profile, file, macros, generated, call.flags)
+            if call.trial is not None:
                 self._trials[program[call.kernel]] = call.trial
             if call.partition:
                 grid, division, work = call.partition(shape, width)

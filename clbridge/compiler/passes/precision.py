@@ -21,6 +21,7 @@ from clbridge.compiler.expressions import (
 )
 from clbridge.compiler.halves import constant_fits, in_half
 from clbridge.compiler.layers import (
+    Attention,
     Elementwise,
     Gather,
     Layer,
@@ -51,7 +52,10 @@ _DEEP = 8
 def choose_precision(g: Builder, layers: list[Layer]) -> None:
     """Set the stored type of each activation, and each product's ``half``."""
     narrowable = (FLOAT16, FLOAT32) if g.target.half else (FLOAT16,)
-    if not any(isinstance(x, Product | Window | Gather) and x.dtype in narrowable for x in layers):
+    if not any(
+        isinstance(x, Product | Window | Gather | Attention) and x.dtype in narrowable
+        for x in layers
+    ):
         return
     # Some kernels store their outputs directly, and not through the check for overflow.
     unchecked = {layer.out.buffer for layer in layers if not layer.FUSABLE}
@@ -88,6 +92,10 @@ def choose_precision(g: Builder, layers: list[Layer]) -> None:
                     layer.x = narrow(layer.x)
                     if not layer.matrix.known:
                         narrow(layer.matrix)
+        elif isinstance(layer, Attention):
+            own = layer.queries, layer.keys, layer.values
+            if not g.target.cpu and layer.dtype in narrowable and all(map(allowed, own)):
+                layer.queries, layer.keys, layer.values = map(narrow, own)
         elif isinstance(layer, Gather) and layer.x.known:
             large = layer.x.buffer.size >= _LARGE_TABLE
             if g.target.half and large and allowed(layer.x):

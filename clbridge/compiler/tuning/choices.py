@@ -106,6 +106,8 @@ def describe(layer: Product | Window) -> LayerKey:
         what = f"product of {x.shape[0]} channels to {out.shape[0]}"
     else:
         what = "product of two activations"
+    if isinstance(layer, Product) and layer.before:
+        what += f" after a {describe(layer.before).kind}"
     kind = (
         f"{x.dtype} {what}, window {_text(stencil.window)}, stride {_text(stencil.stride)}, "
         f"dilation {_text(stencil.dilation)}"

@@ -94,7 +94,13 @@ class LayerTrial:
             result.stored = layer.dtype
         self._slots["out"] = memory.allocate(bench.info, result.nbytes)
         layer = layer.bare(dense(result, out.shape, range(out.rank)[::-1]))
-        self._layer = layer.with_views(self._in_noise).replace(node=None)
+        self._layers: list[Product | Window] = [layer.with_views(self._in_noise).replace(node=None)]
+        if isinstance(layer, Product) and layer.before:  # Some methods compute that too.
+            before = layer.before.with_views(self._in_noise).replace(
+                out=layer.before.out, node=None
+            )
+            self._layers = [before, layer.replace(before=before, node=None)]
+        self._layer = self._layers[-1]
         self.default, self._expected = self._run(default)
 
     def _in_noise(self, x: View) -> View:
@@ -122,7 +128,7 @@ class LayerTrial:
 
     def _run(self, method: Method) -> tuple[Rival, NDArray[Any]]:
         bench, layer, out = self._bench, self._layer, self._slots["out"]
-        plan, _ = lowering.lower(bench.compiler.target, {}, [layer], {layer: method})
+        plan, _ = lowering.lower(bench.compiler.target, {}, [*self._layers], {layer: method})
         # These bytes are NaN, which reveals any output that the method fails to write.
         cl.enqueue_fill_buffer(bench.queue, out, np.full(1, 255, np.uint8), 0, out.size)
         rival = bench.rival(plan, self._slots, self._starts)
