@@ -44,7 +44,8 @@ INLINE void put_inputs(local float4 *tile, uint row, uint k, uint4 run)
 INLINE void put_values(local float4 *weights, uint k, uint column, const uint4 *rows)
 {
     EACH(n, LOADS / TOGETHER)
-        store_weights((local uint4 *)weights, SIDE, k + n * TOGETHER, column / 8, rows + n * TOGETHER);
+        store_weights((local uint4 *)weights, SIDE, k + n * TOGETHER, column / 8,
+                      rows + n * TOGETHER);
 }
 
 INLINE void multiply(float8 *sums, local const uint4 *inputs, local const uint4 *weights,

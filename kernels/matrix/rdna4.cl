@@ -1,9 +1,9 @@
 // The matrix unit of AMD's RX 9000, behind the interface that unit.cl describes.
 //
 // The lane layout is that of AMD's Matrix Instruction Calculator, for v_wmma_f32_16x16x16_f16 in
-// waves of 32. Lanes l and l + 16 each have eight values of A's row l, and the matching eight of B's
-// column l. A sum's order is free, so each takes one chunk. Sum e of lane l is in column l % 16, and
-// in row l / 16 * 8 + e.
+// waves of 32. Lanes l and l + 16 each have eight values of A's row l, and the matching eight of
+// B's column l. A sum's order is free, so each takes one chunk. Sum e of lane l is in column
+// l % 16, and in row l / 16 * 8 + e.
 
 #define WAVE 32
 #define UNIT_PIXELS 16
@@ -19,7 +19,7 @@ INLINE float8 multiply_add(uint4 a, uint4 b, float8 sums, local uint *exchange)
     publish((uint8)(a, b), exchange);
 #define WHOLE_LINE(operand, l) \
     (float16)(vload_half8(operand, HALVES_OF(l)), vload_half8(operand, HALVES_OF(l + 16)))
-#define SUM(e) dot_16(WHOLE_LINE(0, LANE / 16 * 8 + e), LINE(1, LANE % 16))
+#define SUM(e) dot_16(WHOLE_LINE(0, LANE / 16 * 8 + e), WHOLE_LINE(1, LANE % 16))
     return sums + EIGHT(float8, SUM);
 #undef SUM
 #undef WHOLE_LINE

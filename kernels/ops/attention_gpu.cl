@@ -123,6 +123,7 @@ ATTENTION_KERNEL void attend(TENSOR(q), TENSOR(k), TENSOR(x), int depth, int key
     barrier(CLK_LOCAL_MEM_FENCE);
     divisor = 0;
     EACH(n, PARTNERS) divisor += partners[row * PARTNERS + n];
+    const float share = 1 / divisor;
     const int last = query < shape.s1 ? LESSER(first_column + SIDE, shape.s0) : 0;
 #pragma unroll 1
     for (int column = first_column + own; column < last; column += APART) {
@@ -132,7 +133,7 @@ ATTENTION_KERNEL void attend(TENSOR(q), TENSOR(k), TENSOR(x), int depth, int key
             vstore8(totals[0], 0, lanes);
             EACH(n, LANES) if (n < count) bare_sums[query * shape.s0 + column + n] = lanes[n];
         } else {
-            FINISH_AT(GIVES_ZEROS(divisor) ? (float8)0 : totals[0] / divisor, column, place, count);
+            FINISH_AT(GIVES_ZEROS(divisor) ? (float8)0 : totals[0] * share, column, place, count);
         }
         EACH(v, VECTORS - 1) totals[v] = totals[v + 1];
     }

@@ -14,8 +14,8 @@
 #define WEIGHTS (TILE_PIXELS * CHUNKS)
 #define STAGE ((TILE_PIXELS + TILE_COLUMNS) * CHUNKS)
 
-// What a work item loads in one step: one chunk of rows for several pixels, and one chunk of columns
-// for several rows.
+// What a work item loads in one step: one chunk of rows for several pixels, and one chunk of
+// columns for several rows.
 #define PIXELS_APART (GROUP / CHUNKS)
 #define INPUT_LOADS ((TILE_PIXELS + PIXELS_APART - 1) / PIXELS_APART)
 #define WEIGHT_CHUNKS (TILE_COLUMNS / 8)
@@ -134,7 +134,8 @@ MATRIX_KERNEL void matrix(PRODUCT, global float *bare_sums)
 #endif
 #if !ASYNC
         EACH(n, WEIGHT_LOADS) if (n % TOGETHER == 0 && ROW(n) < STEP)
-            store_weights(stages + filling + WEIGHTS, TILE_COLUMNS, ROW(n), weight_chunk, weights + n);
+            store_weights(stages + filling + WEIGHTS, TILE_COLUMNS, ROW(n), weight_chunk,
+                          weights + n);
 #endif
         filling = multiplying;
         multiplying = multiplying + STAGE == STAGES * STAGE ? 0 : multiplying + STAGE;

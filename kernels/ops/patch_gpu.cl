@@ -22,6 +22,13 @@
 #define INPUT_LOADS ((PATCH + GROUP - 1) / GROUP)
 #define WEIGHT_LOADS ((TAPS * COLUMNS + GROUP - 1) / GROUP)
 
+// AMD's GPUs add a shared 64-bit offset for nothing. On Intel's it takes registers that are needed.
+#ifdef __AMDGCN__
+typedef long plane_offset;
+#else
+typedef int plane_offset;
+#endif
+
 // `tiles` is `shape` in work groups.
 kernel __attribute__((reqd_work_group_size(GROUP, 1, 1)))
 void convolve_patches(TENSOR(x), TENSOR(w), int channels, int4 size, int4 padding,
@@ -56,7 +63,8 @@ void convolve_patches(TENSOR(x), TENSOR(w), int channels, int4 size, int4 paddin
     for (int channel = 0; channel <= channels; channel++) {
         const int next = LESSER(channel, channels - 1);
         float inputs[INPUT_LOADS], weights[WEIGHT_LOADS];
-        EACH(n, INPUT_LOADS) inputs[n] = READ(x, (long)next * x_strides.s0 + input_at[n]);
+        const plane_offset plane = (plane_offset)next * x_strides.s0;
+        EACH(n, INPUT_LOADS) inputs[n] = READ(x, plane + input_at[n]);
         EACH(n, WEIGHT_LOADS) weights[n] = READ(w, weight_at + (TAP(n) * channels + next) * PANEL);
         if (channel) EACH(kx, WINDOW_X) {
             float samples[SPAN];

@@ -65,7 +65,7 @@ def product_methods(target: Target, layer: Product) -> list[Method]:
     methods = _portable_methods(target, layer)
     if matrix_units.serves(target, layer) and not _has_few_pixels(layer):
         methods = [*_unit_methods(target, layer), methods[0]]
-    elif Patches.serves(layer):
+    elif Patches.serves(target, layer):
         methods.insert(0, Patches(_width(layer, (16, 32), 8)))
     if layer.before:
         # Then the launch costs more than computing the depthwise layer again for each tile across.

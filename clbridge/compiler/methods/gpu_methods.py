@@ -121,12 +121,13 @@ class Patches:
     columns: int
 
     @staticmethod
-    def serves(layer: Product) -> bool:
+    def serves(target: Target, layer: Product) -> bool:
         stencil = layer.stencil
         if not stencil or layer.dtype not in (FLOAT16, FLOAT32) or not layer.matrix.known:
             return False
         few = layer.x.shape[0] <= _MOST_PLANES and gpu_products.input_run(layer) == 1
-        small = stencil.window[1] > 1 and max(stencil.window) <= 7 and max(stencil.stride) <= 2
+        most = 7 if target.profile.many_registers else 5
+        small = stencil.window[1] > 1 and max(stencil.window) <= most and max(stencil.stride) <= 2
         return few and small and max(stencil.dilation) == 1 and is_flat(stencil, layer.out)
 
     @property
