@@ -108,7 +108,7 @@ kernel void convolve(PRODUCT)
                     + row * w_strides.s0;
     }
 
-    block sums[BLOCKS];
+    block sums[GREATER(BLOCKS, 2)];  // Intel's compiler leaves an array of one block in memory.
     EACH(b, BLOCKS) sums[b].p0 = sums[b].p1 = sums[b].p2 = sums[b].p3 = 0;
 
     // With OVERLAP, a step starts its loads and multiplies those of the step before meanwhile.

@@ -415,8 +415,9 @@ def test_a_frame_becomes_detections_and_an_enlarged_region(queue, data, unit):
         session = cb.Session(queue, path, provider=provider, cpu_fallback=False)
         with tracing.recording() as trace:
             found = task(session)
-        # A small depthwise layer and the pointwise one after it are one portable launch.
-        layers = {(c.name, c.layer) for c in trace.commands if c.name in ("matrix", "convolve")}
+        layers = {
+            (c.name, c.layer) for c in trace.commands if c.layer and "Conv" in c.layer.op_type
+        }
         on_unit = sum(layer.operations for kernel, layer in layers if kernel == "matrix")
         assert on_unit > 0.7 * sum(layer.operations for _, layer in layers)
         return found, task(cb.Session(queue, path, provider="cpu"))

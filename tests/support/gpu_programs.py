@@ -281,3 +281,21 @@ def sources_of(target, file="", uses=USES):
     """The target's programs for those uses, from the files whose paths start with ``file``."""
     every = dict.fromkeys(source for use in uses for source in collected(use, target))
     return [source for source in every if source.file.startswith(file)]
+
+
+def unit_sources(target, file=""):
+    """Those that use the target's matrix unit."""
+    return [source for source in sources_of(target, file, ["unit"]) if "EMULATED" in source.macros]
+
+
+#: The files of the portable kernels that compute a product in tiles.
+TILED = "ops/convolve_gpu.cl", "ops/patch_gpu.cl"
+
+
+def tile_kind(source):
+    macros = source.macros
+    if source.file == "ops/patch_gpu.cl":
+        return "First layer"
+    if macros["DEPTHWISE"]:
+        return "Depthwise and pointwise pair"
+    return "8x8 tile" if macros["ITEM_COLUMNS"] == 8 and macros["RUN"] > 1 else "Smaller tile"

@@ -7,7 +7,7 @@ from unittest import mock
 import numpy as np
 
 from clbridge.compiler import graph, lowering
-from clbridge.compiler.layers import Product, Window
+from clbridge.compiler.layers import Pair, Product, Window
 from clbridge.compiler.methods.packing import matrix_type
 from clbridge.compiler.specialise import NeedsInputs
 from clbridge.compiler.stages import Compiler
@@ -94,12 +94,18 @@ def live_peak(layers):
     return peak
 
 
+def _parts_of(layer):
+    """A pair's second layer reads only weights, and counts as it would in a launch of its own."""
+    return (layer.before, layer.replace(x=layer.before.out)) if type(layer) is Pair else (layer,)
+
+
 def fraction_in_half(layers):
     """The multiply-adds that read both operands in half, as a fraction.
 
     It leaves out the first layer, and any other that reads the caller's own float32 memory.
     """
-    _, *rest = (x for x in layers if isinstance(x, Product | Window) and x.matrix)
+    apart = (part for layer in layers for part in _parts_of(layer))
+    _, *rest = (x for x in apart if isinstance(x, Product | Window) and x.matrix)
     rest = [x for x in rest if not isinstance(x.x.buffer.slot, str)]
     half = (x for x in rest if x.x.buffer.stored == matrix_type(x) == np.float16)
     return sum(x.multiply_adds for x in half) / sum(x.multiply_adds for x in rest)

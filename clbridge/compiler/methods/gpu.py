@@ -32,12 +32,13 @@ _SMALLEST = Tiled(32, 32, split=4)
 _LADDERS = {
     64: (Tiled(64, 64, 8), Tiled(32, 64, split=2), _SMALLEST),
     32: (Tiled(128, 32, 8), _SMALLEST),
-    16: (Tiled(128, 16, 8), _SMALLEST),
+    16: (Tiled(128, 16), _SMALLEST),
 }
 #: For a GPU that has the registers for 8x8 sums in each work item.
 _LARGE_LADDERS = _LADDERS | {
     128: (Tiled(128, 128, 8, 8), Tiled(64, 64, 8, 8, split=2), _SMALLEST),
     64: (Tiled(128, 64, 8, 8), Tiled(64, 64, 8, 8, split=2), _SMALLEST),
+    16: (Tiled(128, 16, 8), _SMALLEST),
 }
 #: Further tiles, which only tuning can choose.
 _RIVALS = {
@@ -47,7 +48,7 @@ _RIVALS = {
     16: (Tiled(64, 16, step=8), Tiled(32, 16, split=4, step=8)),
 }
 #: Values of 8 bytes take twice the registers and the local memory.
-_FOR_WIDE_VALUES = (Tiled(32, 32, step=8), Tiled(64, 16, step=8), Tiled(32, 32, split=2, step=8))
+_FOR_WIDE_VALUES = (Tiled(32, 32, step=8), Tiled(64, 16, step=4), Tiled(32, 32, split=2, step=8))
 _PAIRS = {64: Paired(32, 64, split=2), 32: Paired(64, 32), 16: Paired(64, 16)}
 
 _FEW_PIXELS = 8  # With this few pixels, reading the weights costs more than the arithmetic.
@@ -79,7 +80,7 @@ def _has_few_pixels(layer: Product) -> bool:
 
 
 def _unit_methods(target: Target, layer: Product) -> list[Method]:
-    ladders = _unit_ladders(target)
+    ladders = _unit_ladders(target, matrix_units.copies_by_itself(target))
     if not ladders:
         return []
     tiles = ladders[_width(layer, ladders, 32)]
@@ -88,15 +89,14 @@ def _unit_methods(target: Target, layer: Product) -> list[Method]:
 
 
 @functools.lru_cache(maxsize=16)
-def _unit_ladders(target: Target) -> dict[int, list[UnitTile]]:
-    """Those whose largest tile fits the device."""
-    found = {}
+def _unit_ladders(target: Target, asynchronous: bool) -> dict[int, list[UnitTile]]:
+    """Those whose largest tile fits the device. If none does, the smaller tiles have to serve."""
+    whole, partial = {}, {}
     for width, ladder in matrix_units.LADDERS[str(target.matrix_unit)].items():
-        through_registers = [dataclasses.replace(tile, ahead=0) for tile in ladder]
-        offered = ladder if matrix_units.copies_by_itself(target) else through_registers
-        if offered[0].valid_on(target):
-            found[width] = [tile for tile in offered if tile.valid_on(target)]
-    return found
+        offered = ladder if asynchronous else [dataclasses.replace(x, ahead=0) for x in ladder]
+        if fitting := [tile for tile in offered if tile.valid_on(target)]:
+            (whole if offered[0] in fitting else partial)[width] = fitting
+    return whole or partial
 
 
 def _portable_methods(target: Target, layer: Product) -> list[Method]:
