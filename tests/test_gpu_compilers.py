@@ -175,11 +175,17 @@ cl.Program(context, text).build().k(queue, (10,), None, *buffers).wait()
 
 
 @pytest.mark.parametrize(
-    "tile", ["64x64", "32x64", missed("32x32", "it gives a small layer more work groups instead")]
+    "tile",
+    [
+        "128x128",
+        "64x64",
+        "32x64",
+        missed("32x32", "it gives a small layer more work groups instead"),
+    ],
 )
 @pytest.mark.parametrize(("side", "window"), gpu_traffic.LAYERS)
 def test_each_byte_that_is_loaded_serves_8_flop(side, window, tile):
-    assert gpu_traffic.flop_per_byte(side, window, gpu_traffic.UNITS[tile]) >= 8
+    assert gpu_traffic.flop_per_byte(side, window, tile) >= 8
 
 
 def test_crops_works_each_box_out_once():

@@ -93,8 +93,11 @@ typedef struct {
     int channels;  // How many there are from that input on.
 } reach;
 
-#define REACH_OF(row)                                                        \
-    (AXES ? ((global const reach *)reaches)[(uint)LESSER(row, rows - 1) / GRAIN] \
+// An offset in bytes that has only 32 bits costs AMD's GPUs no arithmetic on the address.
+#define REACH_AT(entry) \
+    (*(global const reach *)((global const char *)reaches + (entry) * (uint)sizeof(reach)))
+#define REACH_OF(row)                                     \
+    (AXES ? REACH_AT((uint)LESSER(row, rows - 1) / GRAIN) \
           : (reach){(int4)((row) * (RUN > 1 ? 1 : x_strides.s0), 0, 0, 0), rows - (row)})
 
 INLINE bool in_input(int4 place, int4 size)

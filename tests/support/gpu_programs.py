@@ -53,12 +53,12 @@ def sources_in(plan):
     return list(map(source_of, plan.programs()))
 
 
-def card_queue(context, units=CARD.compute_units):
+def card_queue(context):
     """A queue that the rules take for a card's, as far as its device can build their programs."""
     queue = cl.CommandQueue(context)
     info = queues.info_of(queue)
     exact = info.profile.exact_division
-    info.cpu, info.profile = False, CARD._replace(compute_units=units, exact_division=exact)
+    info.cpu, info.profile = False, CARD._replace(exact_division=exact)
     return queue
 
 
@@ -298,4 +298,6 @@ def tile_kind(source):
         return "First layer"
     if macros["DEPTHWISE"]:
         return "Depthwise and pointwise pair"
-    return "8x8 tile" if macros["ITEM_COLUMNS"] == 8 and macros["RUN"] > 1 else "Smaller tile"
+    if macros["RUN"] == 1 or (macros["RUN"] == 8 and macros["RAGGED"]):
+        return "Tile with narrow or masked loads"
+    return "8x8 tile" if macros["ITEM_COLUMNS"] == 8 else "Smaller tile"

@@ -69,8 +69,8 @@ def units():
 
 
 def traffic():
-    for tile, compute_units in gpu_traffic.UNITS.items():
-        ratios = (gpu_traffic.flop_per_byte(*x, compute_units) for x in gpu_traffic.LAYERS)
+    for tile in gpu_traffic.TILES:
+        ratios = (gpu_traffic.flop_per_byte(*x, tile) for x in gpu_traffic.LAYERS)
         _print(tile, *(f"{ratio:.1f}" for ratio in ratios))
 
 

@@ -8,13 +8,17 @@ import sys
 import pyopencl as cl
 
 import clbridge as cb
+from clbridge.compiler.methods.gpu_methods import Tiled
 from tests.support import gpu_programs, machine
 
 #: The side of the picture, and that of the window. Each layer has 128 channels in and out.
 LAYERS = [(8, 1), (8, 3)]
 CHANNELS = 128
-#: For each tile that the rules have for them, the compute units of a card that gets it.
-UNITS = {"64x64": 1, "32x64": 4, "32x32": 40}
+TILES = {
+    "64x64": Tiled(64, 64, 8),
+    "32x64": Tiled(32, 64, split=2),
+    "32x32": Tiled(32, 32, split=4),
+}
 
 
 def counts_of(*arguments):
@@ -45,9 +49,9 @@ def bytes_loaded(counts):
 
 
 @functools.cache
-def flop_per_byte(side, window, units):
-    """For the default method on a card with ``units``. Work on padding does not count as FLOP."""
-    launches = counts_of("-m", __name__, side, window, units)
+def flop_per_byte(side, window, tile):
+    """Work on padding does not count as FLOP."""
+    launches = counts_of("-m", __name__, side, window, tile)
     loaded = sum(bytes_loaded(counts) for kernel, counts in launches if kernel == "convolve")
     assert loaded >= 4 * CHANNELS * (side**2 + CHANNELS * window**2), "some loads were missed"
     taps = sum(0 <= x + k - window // 2 < side for x in range(side) for k in range(window)) ** 2
@@ -55,7 +59,8 @@ def flop_per_byte(side, window, units):
 
 
 if __name__ == "__main__":
-    side, window, units = map(int, sys.argv[1:])
-    queue = gpu_programs.card_queue(cl.Context(machine.DEVICES[:1]), units)
+    side, window = map(int, sys.argv[1:3])
+    queue = gpu_programs.card_queue(cl.Context(machine.DEVICES[:1]))
     source, feed = gpu_programs.layer_model(side, CHANNELS, window)
-    cb.Session(queue, source, provider="opencl").run(feed)
+    with gpu_programs.using(TILES[sys.argv[3]]):
+        cb.Session(queue, source, provider="opencl").run(feed)
