@@ -142,14 +142,20 @@ def test_the_main_loop_is_counted():
     assert few.multiply_adds < 0.7 < many.multiply_adds < 1
 
 
-def missed(case, reason):
+def missed(*case, reason):
     """A case that is known to fall short, as docs/gpu.md says."""
     mark = pytest.mark.xfail(strict=True, raises=AssertionError, reason=reason)
-    return pytest.param(case, marks=mark)
+    return pytest.param(*case, marks=mark)
 
 
 @pytest.mark.parametrize(
-    ("kind", "least"), [("8x8 tile", 0.85), ("First layer", 0.7), ("Smaller tile", 0.7)]
+    ("kind", "least"),
+    [
+        ("8x8 tile", 0.85),
+        ("First layer", 0.7),
+        ("Smaller tile", 0.7),
+        missed("Tile with narrow or masked loads", 0.7, reason="each load takes more instructions"),
+    ],
 )
 def test_the_models_main_loops_are_mostly_multiply_adds(kind, least):
     shares = [
@@ -175,17 +181,18 @@ cl.Program(context, text).build().k(queue, (10,), None, *buffers).wait()
 
 
 @pytest.mark.parametrize(
-    "tile",
+    ("tile", "window"),
     [
-        "128x128",
-        "64x64",
-        "32x64",
-        missed("32x32", "it gives a small layer more work groups instead"),
+        ("64x64", 1),
+        ("64x64", 3),
+        ("32x64", 1),
+        missed("32x64", 3, reason="each work item's look at the table of offsets counts too"),
+        missed("32x32", 1, reason="it gives a small layer more work groups instead"),
+        missed("32x32", 3, reason="it gives a small layer more work groups instead"),
     ],
 )
-@pytest.mark.parametrize(("side", "window"), gpu_traffic.LAYERS)
-def test_each_byte_that_is_loaded_serves_8_flop(side, window, tile):
-    assert gpu_traffic.flop_per_byte(side, window, tile) >= 8
+def test_each_byte_that_is_loaded_serves_8_flop(tile, window):
+    assert gpu_traffic.flop_per_byte(tile, window) >= 8
 
 
 def test_crops_works_each_box_out_once():

@@ -70,7 +70,7 @@ def units():
 
 def traffic():
     for tile in gpu_traffic.TILES:
-        ratios = (gpu_traffic.flop_per_byte(*x, tile) for x in gpu_traffic.LAYERS)
+        ratios = (gpu_traffic.flop_per_byte(tile, window) for window in (1, 3))
         _print(tile, *(f"{ratio:.1f}" for ratio in ratios))
 
 

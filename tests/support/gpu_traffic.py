@@ -11,9 +11,8 @@ import clbridge as cb
 from clbridge.compiler.methods.gpu_methods import Tiled
 from tests.support import gpu_programs, machine
 
-#: The side of the picture, and that of the window. Each layer has 128 channels in and out.
-LAYERS = [(8, 1), (8, 3)]
-CHANNELS = 128
+#: The side of the picture, and the channels that go in and come out.
+SIDE, CHANNELS = 8, 128
 TILES = {
     "64x64": Tiled(64, 64, 8),
     "32x64": Tiled(32, 64, split=2),
@@ -49,18 +48,18 @@ def bytes_loaded(counts):
 
 
 @functools.cache
-def flop_per_byte(side, window, tile):
+def flop_per_byte(tile, window):
     """Work on padding does not count as FLOP."""
-    launches = counts_of("-m", __name__, side, window, tile)
+    launches = counts_of("-m", __name__, tile, window)
     loaded = sum(bytes_loaded(counts) for kernel, counts in launches if kernel == "convolve")
-    assert loaded >= 4 * CHANNELS * (side**2 + CHANNELS * window**2), "some loads were missed"
-    taps = sum(0 <= x + k - window // 2 < side for x in range(side) for k in range(window)) ** 2
+    assert loaded >= 4 * CHANNELS * (SIDE**2 + CHANNELS * window**2), "some loads were missed"
+    taps = sum(0 <= x + k - window // 2 < SIDE for x in range(SIDE) for k in range(window)) ** 2
     return 2 * taps * CHANNELS**2 / loaded
 
 
 if __name__ == "__main__":
-    side, window = map(int, sys.argv[1:3])
+    tile, window = TILES[sys.argv[1]], int(sys.argv[2])
     queue = gpu_programs.card_queue(cl.Context(machine.DEVICES[:1]))
-    source, feed = gpu_programs.layer_model(side, CHANNELS, window)
-    with gpu_programs.using(TILES[sys.argv[3]]):
+    source, feed = gpu_programs.layer_model(SIDE, CHANNELS, window)
+    with gpu_programs.using(tile):
         cb.Session(queue, source, provider="opencl").run(feed)
