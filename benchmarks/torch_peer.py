@@ -73,6 +73,23 @@ def _pad(x, pads, value=0, mode=b"constant"):
     return functional.pad(x, (pads[3], pads[7], pads[2], pads[6]))
 
 
+def _space_to_depth(x, blocksize):
+    by_channel = functional.pixel_unshuffle(x, blocksize).unflatten(1, (x.shape[1], -1))
+    return by_channel.transpose(1, 2).flatten(1, 2)
+
+
+@functools.cache
+def _on_device(values, device):
+    """The first run uploads them, since a CUDA graph cannot."""
+    return torch.tensor(values, device=device)
+
+
+def _gather(x, index, axis=0):
+    if isinstance(index, int):
+        return x.select(axis, index)
+    return x.index_select(axis, _on_device(tuple(index), x.device))
+
+
 _OPERATORS = {
     "Add": torch.add,
     "AveragePool": _average_pool,
@@ -83,7 +100,7 @@ _OPERATORS = {
     "Div": torch.div,
     "Exp": torch.exp,
     "Flatten": lambda x, axis=1: x.flatten(axis),
-    "Gather": lambda x, index, axis=0: x.select(axis, index),
+    "Gather": _gather,
     "Gemm": _gemm,
     "GlobalAveragePool": lambda x: x.mean((2, 3), keepdim=True),
     "LeakyRelu": lambda x, alpha=0.01: functional.leaky_relu(x, alpha),
@@ -97,6 +114,7 @@ _OPERATORS = {
     "Sigmoid": torch.sigmoid,
     "Slice": _slice,
     "Softmax": lambda x, axis=-1: x.softmax(axis),
+    "SpaceToDepth": _space_to_depth,
     "Sub": torch.sub,
     "Transpose": lambda x, perm: x.permute(perm),
 }
