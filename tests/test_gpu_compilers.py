@@ -3,7 +3,7 @@
 import pytest
 
 from tests.support import gpu_compilers, gpu_traffic
-from tests.support.gpu_compilers import NVIDIA, OTHERS, TARGETS, compile_for
+from tests.support.gpu_compilers import NVIDIA, OTHERS, TARGETS, compile_for, must_spill
 from tests.support.gpu_programs import (
     MODEL_USES,
     TILED,
@@ -50,17 +50,12 @@ def test_a_spill_is_noticed(target):
     assert probe(array, target).spilled > 0
 
 
-def by_choice(report, target):
-    """Xe2's compiler takes a small spill for a SIMD width of 32, where 16 would have room."""
-    return target == "bmg" and report.simd == 32 and report.spilled <= 512
-
-
 def assert_nothing_spills(sources, target):
     spills = [
         f"{report.kernel} spills {report.spilled} bytes in {label(source)}"
         for source in sources
         for report in compile_for(target, source)
-        if report.spilled and not by_choice(report, target)
+        if must_spill(report, target)
     ]
     assert sources
     assert not spills, "\n".join(spills)

@@ -9,7 +9,7 @@ import pytest
 
 import clbridge as cb
 from tests.support import frames, gpu_compilers, gpu_programs, gpu_traffic, machine, ptx
-from tests.support.gpu_compilers import TARGETS, compile_for
+from tests.support.gpu_compilers import TARGETS, compile_for, must_spill
 from tests.support.memory import buffer_of, tensor_of
 from tests.support.models import unary
 
@@ -107,7 +107,8 @@ def test_nvidias_compiler_keeps_them_wide_and_nothing_spills(case):
         names = [name for name in report.instructions if ptx.global_bytes(name) == 16]
         assert {name[:2] for name in names} == {"ld", "st"}, source.file
         for target in TARGETS:
-            assert not compile_for(target, source)[0].spilled, f"{source.file} on {target}"
+            report = compile_for(target, source)[0]
+            assert not must_spill(report, target), f"{source.file} on {target}"
 
 
 @pytest.mark.parametrize(("kernel", "simd"), [("crops", 16), ("warps", 32)])

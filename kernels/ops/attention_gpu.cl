@@ -78,15 +78,20 @@ ATTENTION_KERNEL void attend(TENSOR(q), TENSOR(k), TENSOR(x), int depth, int key
         PUT_SUMS(shared, sums);
         barrier(CLK_LOCAL_MEM_FENCE);
 
+        // The scores move up in turn, so that one copy of `inner` serves them all.
         float8 scores[VECTORS];
+        EACH(v, VECTORS) scores[v] = 0;
         float next = largest;
-        EACH(v, VECTORS) {
+#pragma unroll 1
+        for (int v = 0; v < VECTORS; v++) {
             const int key = start + own + APART * v, count = LESSER(keys - key, LANES);
-            scores[v] = VECTOR_OF(v);
+            float8 score = VECTOR_OF(v);
             if (!bare && key < visible)
-                scores[v] = inner(scores[v], key, place, count, FUSED_ARGUMENTS);
-            scores[v] = LANE_IDS < visible - key ? scores[v] : (float8)(bare ? 0 : -INFINITY);
-            next = fmax(next, largest_of(scores[v]));
+                score = inner(score, key, place, count, FUSED_ARGUMENTS);
+            score = LANE_IDS < visible - key ? score : (float8)(bare ? 0 : -INFINITY);
+            next = fmax(next, largest_of(score));
+            EACH(n, VECTORS - 1) scores[n] = scores[n + 1];
+            scores[VECTORS - 1] = score;
         }
         partners[id] = next;
         barrier(CLK_LOCAL_MEM_FENCE);

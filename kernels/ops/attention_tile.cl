@@ -11,10 +11,14 @@
 
 typedef float8 operands;
 #define to_operands
-#define FETCH_AT(name, offset, count)                                                     \
-    ((count) > 0 ? select((float8)0, LOAD(name, offset, name##_strides.s0, LESSER(count, LANES)), \
-                          LANE_IDS < (count))                                             \
+#define FETCH_AT(name, offset, count)                                                              \
+    ((count) > 0 ? first_lanes(LOAD(name, offset, name##_strides.s0, LESSER(count, LANES)), count) \
                  : (float8)0)
+
+INLINE float8 first_lanes(float8 run, int count)
+{
+    return select((float8)0, run, (LANE_IDS - count) >> 31);
+}
 
 INLINE void put_inputs(local float4 *tile, uint row, uint k, float8 run)
 {

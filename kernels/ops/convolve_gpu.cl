@@ -57,8 +57,9 @@ typedef JOIN(run_of_, WIDTH) weight_run;
 // The vectors of outputs that a team has for one pixel of each member's block.
 #define VECTORS (TEAM * 4 / LANES)
 
-// A block is not an array, which Intel's compiler would leave in memory for values of 8 bytes.
+// These are not arrays, which Intel's compiler would leave in memory for values of 8 bytes.
 typedef struct { quad p0, p1, p2, p3; } block;
+typedef struct { block b0, b1, b2, b3; } blocks;
 
 INLINE void add_product(block *sum, quad inputs, quad weights)
 {
@@ -69,16 +70,18 @@ INLINE void add_product(block *sum, quad inputs, quad weights)
 }
 
 // The product of one step's inputs and weights. Neighbouring work items read neighbouring quads.
-INLINE void multiply(local const quad *staged, int across, int down, block *sums)
+INLINE void multiply(local const quad *staged, int across, int down, blocks *sums)
 {
     // Intel's compiler would start too many loads at once in a longer run.
 #pragma unroll 1
     for (int part = 0; part < DEPTH; part += 16) {
         local const quad *inputs = staged + INPUT_ROW(part) + down;
         local const quad *weights = staged + WEIGHT_ROW(part) + across;
-        EACH(k, LESSER(DEPTH, 16)) EACH(b, BLOCKS)
-            add_product(sums + b, inputs[INPUT_ROW(k) + b / QUADS * DOWN],
-                        weights[k * (COLUMNS / 4) + b % QUADS * ACROSS]);
+#define ADD(n)                                                            \
+    if (n < BLOCKS)                                                       \
+        add_product(&sums->b##n, inputs[INPUT_ROW(k) + n / QUADS * DOWN], \
+                    weights[k * (COLUMNS / 4) + n % QUADS * ACROSS]);
+        EACH(k, LESSER(DEPTH, 16)) { ADD(0) ADD(1) ADD(2) ADD(3) }
     }
 }
 
@@ -108,8 +111,9 @@ kernel void convolve(PRODUCT)
                     + row * w_strides.s0;
     }
 
-    block sums[GREATER(BLOCKS, 2)];  // Intel's compiler leaves an array of one block in memory.
-    EACH(b, BLOCKS) sums[b].p0 = sums[b].p1 = sums[b].p2 = sums[b].p3 = 0;
+    blocks sums;
+    sums.b0.p0 = sums.b0.p1 = sums.b0.p2 = sums.b0.p3 = 0;
+    sums.b1 = sums.b2 = sums.b3 = sums.b0;
 
     // With OVERLAP, a step starts its loads and multiplies those of the step before meanwhile.
     for (int done = 0; done < stop - first_row + OVERLAP * TEAMS * DEPTH; done += TEAMS * DEPTH) {
@@ -123,7 +127,6 @@ kernel void convolve(PRODUCT)
             const bool inside = in_input(corner + own.by, size);
             inputs[n] = own_row < left & inside ? READ_INPUTS(input + corner.s0) : (input_run)0;
         }
-        next = REACH_OF(team_row + own_row + done + TEAMS * DEPTH);
 #endif
         weight_run weights[WEIGHT_LOADS];
         EACH(n, WEIGHT_LOADS) {
@@ -135,7 +138,7 @@ kernel void convolve(PRODUCT)
 
         if (OVERLAP) {
             if (done)
-                multiply(staged, across, down, sums);
+                multiply(staged, across, down, &sums);
             barrier(CLK_LOCAL_MEM_FENCE);
         }
 
@@ -157,6 +160,7 @@ kernel void convolve(PRODUCT)
             EACH(k, LANES) to[4 * INPUT_ROW(k) + pixel] = k < count ? lanes[k] : 0;
         }
 #else
+        next = REACH_OF(team_row + own_row + done + TEAMS * DEPTH);
         EACH(n, INPUT_LOADS) EACH(k, RUN)
             to[4 * INPUT_ROW(k) + own_pixel + n * APART] =
                 input_of(trimmed(inputs[n], own.channels), k);
@@ -168,7 +172,7 @@ kernel void convolve(PRODUCT)
         barrier(CLK_LOCAL_MEM_FENCE);
 
         if (!OVERLAP) {
-            multiply(staged, across, down, sums);
+            multiply(staged, across, down, &sums);
             barrier(CLK_LOCAL_MEM_FENCE);
         }
     }
@@ -177,9 +181,11 @@ kernel void convolve(PRODUCT)
     // copy of the fused operators serve them all, since registers cannot be indexed.
 #pragma unroll 1
     for (uint b = 0; b < BLOCKS; b++) {
-        shared[id] = sums[0].p0, shared[GROUP + id] = sums[0].p1;
-        shared[2 * GROUP + id] = sums[0].p2, shared[3 * GROUP + id] = sums[0].p3;
-        EACH(other, BLOCKS - 1) sums[other] = sums[other + 1];
+        shared[id] = sums.b0.p0, shared[GROUP + id] = sums.b0.p1;
+        shared[2 * GROUP + id] = sums.b0.p2, shared[3 * GROUP + id] = sums.b0.p3;
+        sums.b0 = sums.b1;
+        if (BLOCKS > 2)
+            sums.b1 = sums.b2, sums.b2 = sums.b3;
         barrier(CLK_LOCAL_MEM_FENCE);
 #pragma unroll 1
         for (uint vector = id; vector < 4 * VECTORS; vector += GROUP) {

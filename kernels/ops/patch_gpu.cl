@@ -59,13 +59,12 @@ void convolve_patches(TENSOR(x), TENSOR(w), int channels, int4 size, int4 paddin
     values sums[ITEM_PIXELS];
     EACH(p, ITEM_PIXELS) sums[p] = 0;
 
-    // A step starts its channel's loads, and meanwhile multiplies those of the step before.
+    // A step starts to load one channel, and meanwhile multiplies that of the step before.
     for (int channel = 0; channel <= channels; channel++) {
         const int next = LESSER(channel, channels - 1);
-        float inputs[INPUT_LOADS], weights[WEIGHT_LOADS];
+        float inputs[INPUT_LOADS];
         const plane_offset plane = (plane_offset)next * x_strides.s0;
         EACH(n, INPUT_LOADS) inputs[n] = READ(x, plane + input_at[n]);
-        EACH(n, WEIGHT_LOADS) weights[n] = READ(w, weight_at + (TAP(n) * channels + next) * PANEL);
         if (channel) EACH(kx, WINDOW_X) {
             float samples[SPAN];
             EACH(y, SPAN) samples[y] = own[y * PATCH_X + kx];
@@ -76,7 +75,8 @@ void convolve_patches(TENSOR(x), TENSOR(w), int channels, int4 size, int4 paddin
         }
         barrier(CLK_LOCAL_MEM_FENCE);
         EACH(n, INPUT_LOADS) patch[id + n * GROUP] = inside[n] ? inputs[n] : 0;
-        EACH(n, WEIGHT_LOADS) ((local float *)filters)[id + n * GROUP] = weights[n];
+        EACH(n, WEIGHT_LOADS) ((local float *)filters)[id + n * GROUP] =
+            READ(w, weight_at + (TAP(n) * channels + next) * PANEL);
         barrier(CLK_LOCAL_MEM_FENCE);
     }
 

@@ -184,3 +184,9 @@ def compile_for(target, source):
         reports = list(TARGETS[target](Path(work), target, source.options))
     assert reports, f"{source.file} has no kernel for {target}"
     return reports
+
+
+def must_spill(report, target):
+    """Xe2's compiler chooses a small spill for a SIMD width of 32, where 16 would have room."""
+    by_choice = target == "bmg" and report.simd == 32 and report.spilled <= 512
+    return report.spilled > 0 and not by_choice

@@ -32,13 +32,12 @@ _SMALLEST = Tiled(32, 32, split=4)
 _LADDERS = {
     64: (Tiled(64, 64, 8), Tiled(32, 64, split=2), _SMALLEST),
     32: (Tiled(128, 32, 8), _SMALLEST),
-    16: (Tiled(128, 16), _SMALLEST),
+    16: (Tiled(128, 16, 8), _SMALLEST),
 }
 #: For a GPU that has the registers for 8x8 sums in each work item.
 _LARGE_LADDERS = _LADDERS | {
     128: (Tiled(128, 128, 8, 8), Tiled(64, 64, 8, 8, split=2), _SMALLEST),
     64: (Tiled(128, 64, 8, 8), Tiled(64, 64, 8, 8, split=2), _SMALLEST),
-    16: (Tiled(128, 16, 8), _SMALLEST),
 }
 #: Further tiles, which only tuning can choose.
 _RIVALS = {
@@ -48,7 +47,7 @@ _RIVALS = {
     16: (Tiled(64, 16, step=8), Tiled(32, 16, split=4, step=8)),
 }
 #: Values of 8 bytes take twice the registers and the local memory.
-_FOR_WIDE_VALUES = (Tiled(32, 32, step=8), Tiled(64, 16, step=4), Tiled(32, 32, split=2, step=8))
+_FOR_WIDE_VALUES = (Tiled(32, 32, step=8), Tiled(64, 16, step=8), Tiled(32, 32, split=2, step=8))
 _PAIRS = {64: Paired(32, 64, split=2), 32: Paired(64, 32), 16: Paired(64, 16)}
 
 _FEW_PIXELS = 8  # With this few pixels, reading the weights costs more than the arithmetic.

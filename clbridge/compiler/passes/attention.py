@@ -7,6 +7,7 @@ three once an ``Attention`` has replaced the last, so fusion drops them.
 
 from __future__ import annotations
 
+import collections
 from typing import NamedTuple
 
 from clbridge.compiler.builder import Builder
@@ -60,6 +61,19 @@ def _as_matrices(layer: Product) -> tuple[View, View, View] | None:
     return a, b, out
 
 
+def _without_division(expression: Expression) -> Expression:
+    """Multiply by a number's reciprocal, since an exact division takes a GPU ten instructions."""
+    steps = list(expression)
+    uses = collections.Counter(place for step in steps for place in step.arguments)
+    for place, step in enumerate(expression):
+        if step.op == "div" and step.dtype in _FLOATS and uses[by := step.arguments[1]] == 1:
+            divisor = steps[by]
+            if divisor.op == "number" and 1e-4 < abs(divisor.leaf) < 1e4:
+                steps[by] = divisor._replace(leaf=1 / float(divisor.leaf))
+                steps[place] = step._replace(op="mul")
+    return tuple(steps)
+
+
 class _Finder:
     def __init__(self, g: Builder) -> None:
         self._g = g
@@ -82,7 +96,8 @@ class _Finder:
             return False
         result = g.new(out.shape, out.dtype) if hidden else out
         zeros = "nan" if hide_nan else "never"
-        layer = Attention(result, scores.queries, scores.keys, values, scores.expression, zeros)
+        scale_and_mask = _without_division(scores.expression)
+        layer = Attention(result, scores.queries, scores.keys, values, scale_and_mask, zeros)
         if not layer.has_kernel(g.target):
             return False
         g.add(layer)
