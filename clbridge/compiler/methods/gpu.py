@@ -90,7 +90,8 @@ def _unit_methods(target: Target, layer: Product) -> list[Method]:
 @functools.lru_cache(maxsize=16)
 def _unit_ladders(target: Target, asynchronous: bool) -> dict[int, list[UnitTile]]:
     """Those whose largest tile fits the device. If none does, the smaller tiles have to serve."""
-    whole, partial = {}, {}
+    whole: dict[int, list[UnitTile]] = {}
+    partial: dict[int, list[UnitTile]] = {}
     for width, ladder in matrix_units.LADDERS[str(target.matrix_unit)].items():
         offered = ladder if asynchronous else [dataclasses.replace(x, ahead=0) for x in ladder]
         if fitting := [tile for tile in offered if tile.valid_on(target)]:
