@@ -190,3 +190,13 @@ def test_the_detectors_launches(data):
     names = "ultraface_rfb_320", "yunet_n_320_320", "fastestdet", "yolox_nano"
     plans = (planning.compiled(data / "models" / f"{n}.onnx", MODELS[n](data)).plan for n in names)
     assert sum(len(list(plan.launches())) for plan in plans) <= 260
+
+
+@pytest.mark.parametrize("rows", [1, 40, 5000])
+def test_free_sizes_get_the_launches_of_fixed_ones(rows):
+    g = Graph()
+    y = g.node("MatMul", g.input(np.ones((rows, 768), "f")), g.weight(np.ones((768, 1001), "f")))
+    model = g.model({y: np.dtype("f")})
+    plans = (planning.compiled(model, g.feeds, fixed=fixed).plan for fixed in (True, False))
+    fixed, free = ([(x.kernel.program, x.grid) for x in plan.launches()] for plan in plans)
+    assert fixed and fixed == free
