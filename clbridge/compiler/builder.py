@@ -30,6 +30,9 @@ MAX_AXES = 8
 _SHAPE_ARITHMETIC = 4096
 
 
+_Widths = tuple[tuple[int, int], ...]
+
+
 class Declined(Exception):
     """A rule cannot run its node. The message completes "The node needs the CPU because"."""
 
@@ -49,8 +52,8 @@ class Builder:
         self.layers: list[Layer] = []
         #: The node that new layers are for.
         self.node: OnnxNode | None = None
-        #: For each tensor that is another with zeros around it: that one, and the widths.
-        self.padded: dict[View, tuple[View, tuple[tuple[int, int], ...]]] = {}
+        #: For each tensor that is another with zeros around it: both of them, and the widths.
+        self._padded: dict[Buffer, tuple[View, View, _Widths]] = {}
 
     def call(self, graph: Graph, inputs: Mapping[str, View | None]) -> list[View]:
         """Add the nodes of a branch or a function, and return its outputs."""
@@ -261,14 +264,32 @@ class Builder:
         if self.folds(shape, [x, fill] if fill else [x]):
             return self.derive(_pad, x, widths, fill or 0, dtype=x.dtype)
         out = inner = self.like(shape, x.dtype, x)
-        for axis, (low, _) in enumerate(widths):
-            for start, stop in ((0, low), (low + x.shape[axis], None)):
-                self.assign(inner.slice(axis, start, stop), fill or full((), 0, x.dtype))
+        for axis, (low, high) in enumerate(widths):
+            end, stride = low + x.shape[axis], out.strides[axis]
+            borders = [inner.slice(axis, 0, low), inner.slice(axis, end, None)]
+            if low == high and x.rank < MAX_AXES:
+                borders = [inner.splice(axis, 1, (2, low), (end * stride, stride))]
+            for border in borders:
+                self.assign(border, fill or full((), 0, x.dtype))
             inner = inner.slice(axis, low, low + x.shape[axis])
         self.assign(inner, x)
         if x.size and (fill is None or (fill.known and not fill.numpy().any())):
-            self.padded[out] = x, widths
+            self._padded[out.buffer] = out, x, widths
         return out
+
+    def unpadded(self, x: View) -> tuple[View, _Widths]:
+        """If ``x`` is a tensor with zeros around it, even transposed: that one, and the widths."""
+        if x.buffer in self._padded:
+            out, source, widths = self._padded[x.buffer]
+            was, now = _by_stride(out), _by_stride(x)
+            order = [axis for _, axis in sorted(zip(now, was, strict=False))]
+            if x.rank == out.rank and out.transpose(*order) == x:
+                return source.transpose(*order), tuple(widths[axis] for axis in order)
+        return x, ()
+
+
+def _by_stride(x: View) -> list[int]:
+    return sorted(range(x.rank), key=lambda axis: (x.strides[axis], x.shape[axis]))
 
 
 def computed(dtype: DType) -> DType:

@@ -35,6 +35,8 @@ class OnnxNode:
     captures: tuple[str, ...] = ()
     #: The nodes of the model that it stands for. A node from an operator's definition has none.
     originals: tuple[ir.Node, ...] = ()
+    #: Other nodes whose products are computed in one launch with this one's.
+    siblings: tuple[OnnxNode, ...] = ()
 
     def get(self, attribute: str, default: Any = None) -> Any:
         return self.attributes.get(attribute, default)
@@ -42,12 +44,20 @@ class OnnxNode:
     def needs(self) -> list[str]:
         return [name for name in (*self.inputs, *self.captures) if name]
 
+    @property
+    def label(self) -> str:
+        """Its name in a table."""
+        return ", ".join(node.name or node.outputs[0] for node in (self, *self.siblings))
+
     def __str__(self) -> str:
         """Describe the node for a message. A node with no name is identified by its output."""
         joined = self.op_type == "+".join(node.op_type for node in self.originals)
         op_type = self.originals[0].op_type if joined else self.op_type
         op_type = op_type if op_type.isidentifier() else repr(op_type)
-        which = repr(self.name) if self.name else f"that makes {self.outputs[0]!r}"
+        which = " or ".join(
+            repr(node.name) if node.name else f"that makes {node.outputs[0]!r}"
+            for node in (self, *self.siblings)
+        )
         return f"The {op_type} node {which}"
 
 

@@ -190,12 +190,19 @@ def test_the_rules_give_small_layers_enough_work_items():
     assert all(default(n, 512, fixed=False) == default(n, 512) for n in (1, 49, 10_000))
 
 
+@pytest.mark.parametrize("window", [(3, 1, 1), (7, 7, 1)])
+def test_a_convolution_with_one_pixel_streams_its_weights(window):
+    layer = gpu_programs.product(1, 512, 512).replace(stencil=Stencil(window, window))
+    assert type(gpu.product_methods(Target(CARD), layer)[0]).__name__ == "MatrixVector"
+
+
 @pytest.mark.sweep(sample=9)
 @pytest.mark.parametrize("card", CARDS)
 def test_a_layer_has_at_most_three_defaults_over_all_sizes(card):
     target = Target(CARDS[card], matrix_unit=CARDS[card].matrix_unit)
     shapes = itertools.product((32, 768, 4096), (10, 32, 64, 384, 3072), ("f", "f2"))
-    for (rows, columns, dtype), stencil in itertools.product(shapes, (None, Stencil((9, 9, 1)))):
+    stencils = None, Stencil((9, 9, 1), (3, 3, 1)), Stencil((9, 9, 1), (7, 7, 1))
+    for (rows, columns, dtype), stencil in itertools.product(shapes, stencils):
         layers = (gpu_programs.product(3**n, rows, columns, dtype) for n in range(12))
         defaults = {gpu.product_methods(target, x.replace(stencil=stencil))[0] for x in layers}
         assert 1 <= len(defaults) <= 3

@@ -148,6 +148,14 @@ def test_a_window_takes_the_place_of_a_pad(queue, kernels, poisoned_arena, kind)
     assert len(launched(queue, kernels, g, [WINDOWS[kind](g, x)])) == 1
 
 
+def test_a_pad_is_found_behind_a_transpose(queue, kernels, poisoned_arena):
+    g = Graph()
+    x = g.node("Pad", g.input(normal(1, 6, 6, 16)), g.weight([0, 2, 0, 0, 0, 0, 2, 0]))
+    for perm in [0, 3, 1, 2], [0, 3, 2, 1]:
+        y = WINDOWS["depthwise"](g, g.node("Transpose", x, perm=perm))
+        assert len(launched(queue, kernels, g, [y])) == 1
+
+
 def test_any_other_pad_stays(queue, kernels, poisoned_arena):
     g = Graph()
     x, widths = channels_last(g, 1, 16, 5, 7), g.weight([0, 0, 1, 1, 0, 0, 1, 1])
@@ -176,6 +184,16 @@ def test_the_products_for_q_k_and_v_are_one(queue, kernels, poisoned_arena, dtyp
     y = g.node("MatMul", g.node("Softmax", g.node("MatMul", q, k)), projection([0, 2, 1, 3]))
     names = launched(queue, kernels, g, [y], 1e-4 if dtype == "f" else 3e-3)
     assert names.count("convolve") == names.count("attend") == 1 and len(names) <= 3
+
+
+def test_an_overflow_in_joined_products_names_them_all(queue):
+    g = Graph()
+    x = g.input(np.full((16, 64), 100, "f2"))
+    q, v = (g.node("MatMul", x, g.weight(np.full((64, 64), n, "f2"))) for n in (0.01, 2000))
+    model = g.model({g.node("MatMul", q, g.node("Transpose", v)): np.dtype("f2")})
+    session = cb.Session(queue, model, provider=("opencl", {"kernels": "gpu"}))
+    with pytest.raises(cb.BridgeError, match=f"makes '{q}' or that makes '{v}' gave a value"):
+        session.run(g.feeds)
 
 
 def test_products_with_other_operators_stay_apart(queue, kernels, poisoned_arena):

@@ -38,7 +38,7 @@ def page():
     for name, rule in sorted(RULES.items()):
         if "+" not in name:  # Those stand for several nodes.
             families[rule.__module__].append(name)
-            remarks[rule.__doc__].append(name)
+            remarks[" ".join((rule.__doc__ or "").split())].append(name)
     schemas = (schema for schema in onnx.defs.get_all_schemas() if not schema.domain)
     rest = sorted({s.name for s in schemas if not s.deprecated} - {*RULES, "Constant"})
     defined = [name for name in rest if not obstacle(OnnxNode("", name, NEWEST_OPSET, (), ()))]

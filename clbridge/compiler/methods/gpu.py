@@ -75,7 +75,17 @@ def product_methods(target: Target, layer: Product) -> list[Method]:
 
 
 def _has_few_pixels(layer: Product) -> bool:
-    return layer.pixels <= _FEW_PIXELS and not (layer.stencil or layer.before)
+    return layer.pixels <= _FEW_PIXELS and not layer.before and _may_have_few_pixels(layer)
+
+
+def _may_have_few_pixels(layer: Product) -> bool:
+    """A stream of sound does, and so does a large window that takes in all of its picture.
+
+    Other convolutions get more from a third tile than from a method for few pixels.
+    """
+    if not (stencil := layer.stencil):
+        return True
+    return stencil.window[1] == 1 or (min(stencil.window[:2]) > 3 and not any(stencil.padding))
 
 
 def _unit_methods(target: Target, layer: Product) -> list[Method]:
@@ -116,7 +126,7 @@ def _portable_methods(target: Target, layer: Product) -> list[Method]:
 
 def _filling(target: Target, layer: Product, ladder: list[_Tile], many_columns: int) -> _Tile:
     """The first tile that keeps the card busy."""
-    if len(ladder) == 3 and not layer.stencil:
+    if len(ladder) == 3 and _may_have_few_pixels(layer):
         # Another method serves the smallest inputs, which leaves room for two tiles.
         large, middle, small = ladder
         if layer.matrix.steady and layer.columns >= many_columns:

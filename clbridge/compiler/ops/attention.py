@@ -1,4 +1,7 @@
-"""The Attention operator. passes/attention.py finds the attention that exporters spell out."""
+"""Attention.
+
+This is the operator. passes/attention.py finds the attention that exporters spell out.
+"""
 
 from __future__ import annotations
 
@@ -27,7 +30,9 @@ def attention(
     past_v: View | None = None,
     lengths: View | None = None,
 ) -> list[View | None]:
-    """A sliding window, `nonpad_kv_seqlen` or the output of the scores needs a stored mask."""
+    """A query whose whole mask is the lowest finite value gets the mean of the values, as ONNX
+    specifies. ONNX Runtime gives it zeros. Both give zeros for a mask of false or minus infinity.
+    """
     windows = (node.get(f"{side}_window_size", -1) for side in ("left", "right"))
     plain = max(windows) < 0 and node.get("softmax_precision") != TensorProto.DOUBLE
     floats = q.dtype == k.dtype == v.dtype and q.dtype in (FLOAT16, FLOAT32)

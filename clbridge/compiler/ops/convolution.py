@@ -107,7 +107,7 @@ def _kernel_axes(shape: Shape, strides: Shape, groups: int, by_group: bool) -> t
 
 def _unpadded(g: Builder, x: View, window: Sliding) -> tuple[View, Sliding]:
     """Let the window take the place of a Pad, which then need not run."""
-    source, widths = g.padded.get(x, (x, ()))
+    source, widths = g.unpadded(x)
     if widths[:2] != ((0, 0), (0, 0)):
         return x, window
     before, after = zip(*widths[2:], strict=True)

@@ -156,7 +156,7 @@ class _Launcher:
         lanes = call.lanes or (CPU_LANES if layer.vectorised and is_vectorisable(expression) else 1)
         group = 1 if target.cpu else call.group or target.profile.group
         node = layer.node
-        name, op_type = (node.name or node.outputs[0], node.op_type) if node else ("output", "Copy")
+        name, op_type = (node.label, node.op_type) if node else ("output", "Copy")
         info = LayerInfo(number, name, op_type, call.work * out.size)
 
         all_strides = tuple([x.strides for x in views.values()])

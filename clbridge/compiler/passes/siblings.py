@@ -7,6 +7,7 @@ same, except that one may lack another's bias or scale.
 from __future__ import annotations
 
 import collections
+import dataclasses
 import itertools
 from collections.abc import Sequence
 from typing import Any
@@ -124,7 +125,10 @@ def _join(g: Builder, graph: LayerGraph, places: list[int]) -> None:
     expression = tuple(_joined(g, steps, widths, shape) for steps in zip(*expressions, strict=True))
     for place in places[1:]:
         del graph.layers[place]
-    graph.update({places[0]: first.replace(out=out, matrix=matrix, expression=expression)})
+    others = {layer.node: None for layer in siblings if layer.node and layer.node is not first.node}
+    node = first.node and dataclasses.replace(first.node, siblings=tuple(others))
+    joined = first.replace(out=out, matrix=matrix, expression=expression, node=node, last_node=None)
+    graph.update({places[0]: joined})
 
 
 def _joined(g: Builder, steps: Sequence[Instruction], widths: Shape, shape: Shape) -> Instruction:
