@@ -196,6 +196,10 @@ class Attention(Layer):
 
     OPERANDS = ("queries", "keys", "values")
 
+    @property
+    def multiply_adds(self) -> int:
+        return (self.queries.size + self.out.size) * self.keys.shape[-1]
+
     def has_kernel(self, target: Target) -> bool:
         """Otherwise it has to be spelt out. A single query has few scores to store."""
         (queries, depth), (keys, width) = self.queries.shape[-2:], self.values.shape[-2:]

@@ -7,7 +7,7 @@ from unittest import mock
 import numpy as np
 
 from clbridge.compiler import graph, lowering
-from clbridge.compiler.layers import Pair, Product, Window
+from clbridge.compiler.layers import Attention, Pair, Product, Window
 from clbridge.compiler.methods.packing import matrix_type
 from clbridge.compiler.specialise import NeedsInputs
 from clbridge.compiler.stages import Compiler
@@ -107,5 +107,11 @@ def fraction_in_half(layers):
     apart = (part for layer in layers for part in _parts_of(layer))
     _, *rest = (x for x in apart if isinstance(x, Product | Window) and x.matrix)
     rest = [x for x in rest if not isinstance(x.x.buffer.slot, str)]
-    half = (x for x in rest if x.x.buffer.stored == matrix_type(x) == np.float16)
-    return sum(x.multiply_adds for x in half) / sum(x.multiply_adds for x in rest)
+    work = [(x.multiply_adds, {x.x.buffer.stored, matrix_type(x)}) for x in rest]
+    for x in (layer for layer in layers if isinstance(layer, Attention)):
+        keys = x.keys.shape[-1]
+        work += [
+            (x.queries.size * keys, {x.queries.buffer.stored, x.keys.buffer.stored}),
+            (x.out.size * keys, {x.values.buffer.stored}),
+        ]
+    return sum(n for n, types in work if types == {np.dtype("f2")}) / sum(n for n, _ in work)

@@ -44,7 +44,7 @@ _PICTURE_CHANNELS = 16
 #: A table of this many values is an embedding, whose memory matters.
 _LARGE_TABLE = 2**16
 #: The fraction of the multiply-adds, after the first layer's, that may be spent on accuracy.
-_BUDGET = 0.095
+_BUDGET = 0.098
 #: A layer's errors grow if at least this many products follow it.
 _DEEP = 8
 
@@ -80,8 +80,9 @@ def choose_precision(g: Builder, layers: list[Layer]) -> None:
         and not _weighs_points(layer)
         and all(map(allowed, layer.operands()))
     }
-    spared = _spared(chosen, before, after) if chosen else []
-    exact.update(x.buffer for layer in spared for x in layer.operands() if not x.known)
+    attentions = [layer for layer in layers if isinstance(layer, Attention)]
+    spared = _spared(chosen, attentions, before, after) if chosen else []
+    exact.update(x.buffer for x in spared if not x.known)
     for layer in reversed(layers):
         if isinstance(layer, Product | Window) and layer.matrix:
             if layer in chosen and all(x.buffer not in exact for x in layer.operands()):
@@ -93,9 +94,10 @@ def choose_precision(g: Builder, layers: list[Layer]) -> None:
                     if not layer.matrix.known:
                         narrow(layer.matrix)
         elif isinstance(layer, Attention):
-            own = layer.queries, layer.keys, layer.values
-            if not g.target.cpu and layer.dtype in narrowable and all(map(allowed, own)):
-                layer.queries, layer.keys, layer.values = map(narrow, own)
+            scoring = layer.queries, layer.keys
+            if not g.target.cpu and layer.dtype in narrowable and all(map(allowed, scoring)):
+                layer.queries, layer.keys = map(narrow, scoring)
+                layer.values = narrow(layer.values) if allowed(layer.values) else layer.values
         elif isinstance(layer, Gather) and layer.x.known:
             large = layer.x.buffer.size >= _LARGE_TABLE
             if g.target.half and large and allowed(layer.x):
@@ -135,16 +137,17 @@ def _depths(layers: list[Layer]) -> tuple[_Depths, _Depths]:
 
 
 def _spared(
-    chosen: set[Product | Window], before: _Depths, after: _Depths
-) -> list[Product | Window]:
-    """Pick the layers of a deep model that stay in float32 for accuracy, within the budget.
+    chosen: set[Product | Window], attentions: list[Attention], before: _Depths, after: _Depths
+) -> list[View]:
+    """Pick the operands of a deep model that stay in float32 for accuracy, within the budget.
 
     A layer's rounding errors have nothing to do with its size, and the layers after it magnify
     them. So the best layers to spare are small and early. Those that read the same activation are
-    spared together.
+    spared together. An attention's result is an average of its values, and is no more exact than
+    they are. So the first attention's values are spared with its result.
     """
     first, *later = before
-    left = _BUDGET * sum(layer.multiply_adds for layer in later)
+    left = _BUDGET * sum(layer.multiply_adds for layer in (*later, *attentions))
     left -= sum(layer.multiply_adds for layer in later if layer not in chosen)
     readers: dict[Buffer, list[Product | Window]] = collections.defaultdict(list)
     for layer in before:
@@ -158,7 +161,12 @@ def _spared(
     for group in sorted(readers.values(), key=lambda g: cost(g) / len(g) * (before[g[0]] + 1)):
         if after[group[0]] >= _DEEP and cost(group) <= left:
             left -= cost(group)
-            spared += group
+            spared += [x for layer in group for x in layer.operands()]
+            for attention in attentions[:1]:
+                averaging = attention.out.size * attention.keys.shape[-1]
+                if attention.out.buffer is group[0].x.buffer and averaging <= left:
+                    left -= averaging
+                    spared.append(attention.values)
     return spared
 
 
