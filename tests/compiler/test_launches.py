@@ -94,8 +94,9 @@ def test_a_first_layer(queue, poisoned_arena, channels, filters, window, attribu
     g, x = Graph(), normal(2, channels, 19, 37)
     x[1, 0, 0, 0] = np.inf  # The padding must not take its place from there.
     y = conv(g, g.input(x), channels, filters, window, **attributes)
-    assert methods_of(g, y) == [Patches]
-    assert launched(queue, "gpu", g, [y]) == ["convolve_patches"]
+    assert methods_of(g, y, vendor="amd") == [Patches]
+    with planning.profile_with(queue, vendor="amd"):
+        assert launched(queue, "gpu", g, [y]) == ["convolve_patches"]
 
 
 @pytest.mark.kernels
