@@ -73,7 +73,7 @@ def test_planning_needs_no_driver():
         files = [program.file for program in whole_pipeline(planning.CARD).programs()]
     assert files == [
         "preprocess/resample.cl",
-        "ops/matvec_gpu.cl",
+        "ops/patch_gpu.cl",
         "postprocess/topk.cl",
         "ops/pack.cl",
     ]
