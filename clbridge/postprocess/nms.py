@@ -5,7 +5,7 @@ from __future__ import annotations
 import dataclasses
 import math
 import numbers
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from typing import Any, Literal
 
 import numpy as np
@@ -132,6 +132,7 @@ def detect(
     iou: float | Literal["auto"] | None = "auto",
     score: float = 0.25,
     limit: int = 300,
+    classes: Iterable[int] | None = None,
     per_class: bool = True,
     multi_label: bool = False,
     normalized: bool | None = None,
@@ -158,6 +159,8 @@ def detect(
             head that needs no suppression.
         score: Only boxes whose score is above this are candidates.
         limit: The most boxes to keep for each image.
+        classes: The only classes to keep, such as ``[0, 2]``. Boxes of other classes suppress
+            nothing, and do not count towards ``limit``.
         per_class: Whether only boxes of the same class suppress each other.
         multi_label: Whether a box is a candidate for every class that passes ``score``.
         normalized: Pass ``True`` if this export gives coordinates from 0 to 1, although its head
@@ -186,6 +189,8 @@ def detect(
     if iou == "auto":
         iou = 0.45 if HEADS[name].overlapping else None
     rules = _rules(queue, iou, score, limit, per_class, multi_label, geometry, kernels)
+    if classes is not None:
+        rules = rules._replace(wanted=_wanted(classes))
     if size is None and geometry:
         size = (geometry[0] if isinstance(geometry, Sequence) else geometry).tensor_size
     options = _head_options(name, named, size, strides, keypoints, columns, normalized)
@@ -259,6 +264,14 @@ def _rules(
         hashable_geometry(geometry),
         queues.info_of(queue).cpu_shaped(kernels),
     )
+
+
+def _wanted(classes: Any) -> tuple[int, ...]:
+    if not isinstance(classes, Iterable) or isinstance(classes, str):
+        raise TypeError(f"classes must be a list of indices, such as [0, 2]; got {classes!r}")
+    if not (wanted := {integer("A class", index, 0, 2**31 - 1) for index in classes}):
+        raise ValueError("classes is empty, so nothing would be kept. To keep all, pass None.")
+    return tuple(sorted(wanted))
 
 
 def _slots_of(out: Detections | None) -> dict[str, Any]:

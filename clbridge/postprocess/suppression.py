@@ -37,6 +37,8 @@ class Rules(NamedTuple):
     multi_label: bool
     geometry: Geometries
     cpu: bool
+    #: The only classes to keep, in order. If it is empty, all are kept.
+    wanted: tuple[int, ...] = ()
 
 
 @dataclass(frozen=True)
@@ -54,6 +56,11 @@ class Candidates:
     #: The class of the first column of ``scores``.
     first_class: int = 0
 
+    @property
+    def class_count(self) -> int | None:
+        """One more than the highest class, if the shapes tell."""
+        return None if self.classes else self.first_class + self.scores.shape[2]
+
 
 def plan_suppression(recorder: Recorder, given: Candidates, rules: Rules) -> None:
     """The results go to the slots ``out.boxes``, ``out.scores`` and so on."""
@@ -64,6 +71,11 @@ def plan_suppression(recorder: Recorder, given: Candidates, rules: Rules) -> Non
         raise ValueError(
             f"scores has shape {given.scores.shape}, which is too many scores per image: the limit "
             "is just under 2**31. Split the boxes over several calls."
+        )
+    if rules.wanted and rules.wanted[-1] >= (known := given.class_count or math.inf):
+        raise ValueError(
+            f"classes= has {rules.wanted[-1]}, which is not one of the model's classes. Pass "
+            f"indices below {known}."
         )
     placed = geometries(rules.geometry, batch)
     placing: dict[str, Any] = {
@@ -90,6 +102,7 @@ def plan_suppression(recorder: Recorder, given: Candidates, rules: Rules) -> Non
         "boxes": given.boxes,
         "format": BOX_FORMATS.index(given.box_format),
         "classes": classes,
+        "first_class": given.first_class,
         "keys": recorder.scratch((batch, capacity), np.uint64),
         "capacity": capacity,
         "counts": recorder.scratch((batch, lists), np.uint32),
@@ -103,14 +116,16 @@ def plan_suppression(recorder: Recorder, given: Candidates, rules: Rules) -> Non
         (group, 1),
         scores=given.scores,
         objectness=given.objectness or ABSENT,
+        given=given.classes or ABSENT,
         n=n,
         threshold=rules.score,
         multi_label=rules.multi_label,
+        wanted=Constant(np.array(rules.wanted, np.int32)) if rules.wanted else None,
+        wanted_count=len(rules.wanted),
         **shared,
     )
     shared |= {
         "labels": given.classes or ABSENT,
-        "first_class": given.first_class,
         "iou": rules.iou,
         "per_class": rules.per_class,
         "kept": recorder.scratch((batch, 5, room), FLOAT32),

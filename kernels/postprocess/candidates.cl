@@ -9,16 +9,37 @@
 #include "postprocess/keys.cl"
 
 typedef struct {
-    view boxes;
-    int format, image, classes;
+    view boxes, given;
+    int format, image, classes, first_class;
     float threshold;
+    global const int *wanted;  // The classes to keep, in order. With a count of 0, all are kept.
+    int wanted_count;
     global ulong *keys;
     global uint *count;
 } collector;
 
+// The class of a box whose score is in `column`, unless the model has `given` the classes itself.
+INLINE int class_of(view given, int first_class, int image, uint box, uint column)
+{
+    return present(given) ? convert_int_sat_rte(read_at(given, image, box, 0, 0))
+                          : first_class + column;
+}
+
+INLINE bool is_wanted(const collector *c, uint box, uint column)
+{
+    if (c->wanted_count == 0)
+        return true;
+    const int label = class_of(c->given, c->first_class, c->image, box, column);
+    int i = 0;
+    while (i < c->wanted_count - 1 && c->wanted[i] < label)
+        i++;
+    return c->wanted[i] == label;
+}
+
 INLINE void offer(const collector *c, float score, uint box, uint label)
 {
-    if (score > c->threshold && all(isfinite(read_box(c->boxes, c->format, c->image, box))))
+    if (score > c->threshold && is_wanted(c, box, label)
+        && all(isfinite(read_box(c->boxes, c->format, c->image, box))))
         c->keys[atomic_inc(c->count)] = make_key(score, box * c->classes + label);
 }
 
@@ -35,16 +56,19 @@ INLINE void offer_lanes(const collector *c, real scores, integer boxes, integer 
         offer(c, score[i], box[i], label[i]);
 }
 
-kernel void candidates(VIEW(boxes), int format, VIEW(scores), VIEW(objectness), int n, int classes,
-                       float threshold, int multi_label, global ulong *keys, long capacity,
-                       global uint *counts)
+kernel void candidates(VIEW(boxes), int format, VIEW(scores), VIEW(objectness), VIEW(given), int n,
+                       int classes, int first_class, float threshold, int multi_label,
+                       global const int *wanted, int wanted_count, global ulong *keys,
+                       long capacity, global uint *counts)
 {
     OPEN_VIEW(boxes);
+    OPEN_VIEW(given);
     OPEN_VIEW(scores);
     OPEN_VIEW(objectness);
     const int image = get_global_id(1), first = work_id(0) * RUN, count = LESSER(n - first, RUN);
     keys += image * capacity;
-    collector c = {boxes, format, image, classes, threshold, keys, counts + image};
+    collector c = {boxes, given, format, image, classes, first_class, threshold,
+                   wanted, wanted_count, keys, counts + image};
     if (count <= 0)
         return;
 

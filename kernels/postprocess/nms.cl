@@ -26,8 +26,7 @@ INLINE candidate open_key(ulong key, view boxes, int format, view labels, int cl
                           int first_class, int image)
 {
     const uint index = index_of(key) / classes;
-    const int label = present(labels) ? convert_int_sat_rte(read_at(labels, image, index, 0, 0))
-                                      : first_class + index_of(key) % classes;
+    const int label = class_of(labels, first_class, image, index, index_of(key) % classes);
     return (candidate){read_box(boxes, format, image, index), score_of(key), index, label};
 }
 

@@ -72,6 +72,45 @@ def test_yolov8_with_keypoints_and_mask_coefficients(detect):
     assert_allclose(found.columns.get()[1, 0], rows[1, found.indices.get()[1, 0], 13:])
 
 
+@pytest.mark.parametrize("multi_label", [False, True])
+@pytest.mark.parametrize("count", [5, 20])
+def test_only_the_wanted_classes_are_kept(queue, kernels, count, multi_label):
+    rows = random(200, 4 + count)
+    rows[..., :4] *= 40
+    boxes, scores = corners(rows[..., :2], rows[..., 2:4]), rows[..., 4:].copy()
+    if not multi_label:  # A box whose best class is unwanted does not come back as another.
+        scores[scores < scores.max(-1, keepdims=True)] = 0
+    scores[..., np.setdiff1d(range(count), [1, 4])] = 0
+    options = {"limit": 6, "multi_label": multi_label, "per_class": False}
+    outputs = tensor_of(queue, rows.swapaxes(1, 2))
+    found = cb.detect(
+        outputs, "yolov8", geometry=GEOMETRY, classes=[4, 1, 4], kernels=kernels, **options
+    )
+    check(found, boxes, scores, **options)
+    assert found.count.get().tolist() == [6, 6]
+
+
+def test_wanted_classes_are_those_that_the_result_would_have(queue, kernels):
+    def kept(outputs, head, classes):
+        named = {name: tensor_of(queue, np.float32([rows])) for name, rows in outputs.items()}
+        (found,) = cb.detect(named, head, classes=classes, kernels=kernels).get()
+        return found["class_id"].tolist()
+
+    given = {"y": [[0, 0, 9, 9, 0.9, 700], [0, 0, 9, 9, 0.8, 3], [0, 0, 9, 9, 0.7, 0]]}
+    assert kept(given, "yolov10", np.array([0, 700])) == [700, 0]
+    ssd = {"boxes": [[0, 0, 1, 1]] * 2, "scores": [[0, 0.9, 0.1], [0, 0.1, 0.9]]}
+    assert kept(ssd, "ssd", [2]) == [2]
+    for classes, error, words in (
+        ([3], ValueError, "indices below 3"),
+        ([], ValueError, "pass None"),
+        ([-1], ValueError, "at least 0"),
+        (1, TypeError, "list of indices"),
+        (["cat"], TypeError, "integer"),
+    ):
+        with pytest.raises(error, match=words):
+            kept(ssd, "ssd", classes)
+
+
 def test_yolov10_suppresses_nothing(detect):
     boxes, labels = oracle.scene(0, 2, 30, 1, extent=10)[0], np.arange(30) % 7
     rows = np.dstack([boxes, random(30, 1), np.float32([labels] * 2)])
