@@ -78,6 +78,11 @@ def load(
                 "cpu_fallback=False forbids running the model away from the queue's device. "
                 f"{placement.reason}"
             )
+        # A provider that was named may be meant for a model that never needs the late library.
+        probed = named is None and placement.provider.loads_late
+        if probed and (why := starting.failure_to_start(placement, given)):
+            failures.append(why)
+            continue
         try:
             session = _start(model, placement, given, options, lengths, share_cores)
             break
@@ -131,6 +136,7 @@ def _start(
 ) -> Any:
     ort, provider = onnxruntime(), placement.provider
     options = options or ort.SessionOptions()
+    starting.check_no_graph_capture(provider, given, options)
     with _options_lock:
         chosen = _configure(options, placement, given, dims, share_cores)
     failure, said = None, "ONNX Runtime would have used the CPU instead. Its log has the cause."

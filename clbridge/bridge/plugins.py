@@ -7,6 +7,7 @@ import threading
 from typing import Any
 
 from clbridge.errors import BridgeError, require
+from clbridge.hardware.from_runtime import is_plugins
 from clbridge.hardware.placement import Placement, luid_option
 from clbridge.hardware.providers import OPENVINO, Provider, Settings
 from clbridge.hardware.runtime import onnxruntime
@@ -20,7 +21,7 @@ def offers_of(provider: Provider) -> list[Any]:
 
     def listed() -> list[Any]:
         offers = (offer for offer in ort.get_ep_devices() if offer.ep_name == provider.runtime_name)
-        return [offer for offer in offers if "library_path" in offer.ep_metadata]
+        return [offer for offer in offers if is_plugins(offer)]
 
     if provider.on_host:
         return []
@@ -71,7 +72,9 @@ def _offer_for(placement: Placement, given: Settings, offers: list[Any]) -> Any:
     names = {str(fact) for fact in (*device.known("luid"), *device.known("pci"))}
     for offer in alike:
         facts = offer.device.metadata
-        if len(alike) == 1 or names & {facts.get("LUID"), facts.get("pci_bus_id")}:
+        another = "LUID" in facts and device.known("luid") and facts["LUID"] not in names
+        named = names & {facts.get("LUID"), facts.get("pci_bus_id")}
+        if named or (len(alike) == 1 and not another):
             return offer
     # Its options choose the device instead.
     if alike and placement.provider.told_apart_by == "power":

@@ -13,15 +13,24 @@ import threading
 from collections.abc import Iterator
 from typing import Any
 
+import numpy as np
+
 from clbridge.bridge import plugins
 from clbridge.errors import BridgeError
 from clbridge.hardware import runtime
 from clbridge.hardware.placement import Placement
-from clbridge.hardware.providers import Provider, Settings
+from clbridge.hardware.providers import DIRECTML, Provider, Settings
 from clbridge.hardware.runtime import onnxruntime
 from clbridge.model.probes import operator_model
 
 _WINDOWS = sys.platform == "win32"
+_GRAPH_CAPTURE = (
+    "enable_graph_capture",
+    "enableGraphCapture",
+    "enable_cuda_graph",
+    "trt_cuda_graph_enable",
+    "enable_hip_graph",
+)
 
 _lock = threading.RLock()
 #: For each provider that is limited to one device per process, the options that chose the device.
@@ -87,17 +96,38 @@ def _missing(provider: Provider) -> str:
     return f"{problem} {runtime.mixed_flavours() or cure}"
 
 
+def check_no_graph_capture(provider: Provider, given: Settings, options: Any) -> None:
+    """A captured graph goes on using the memory of its first run, and gives stale results."""
+    if provider.on_host:
+        return
+    prefix = "ep.dml." if provider is DIRECTML else f"ep.{provider.runtime_name.lower()}."
+    for name in _GRAPH_CAPTURE:
+        found = {key: given.get(key) for key in (name, prefix + name)}
+        with contextlib.suppress(RuntimeError):  # The entry is not set.
+            found[prefix + name] = options.get_session_config_entry(prefix + name)
+        for key, value in found.items():
+            if str(value).lower() in ("1", "true"):
+                raise ValueError(
+                    f"{key} is not supported. A captured graph replays the memory of its first "
+                    "run, but clbridge binds new memory in every run, so the results would be "
+                    f"wrong. Leave {key} out."
+                )
+
+
 def failure_to_start(placement: Placement, given: Settings) -> str | None:
     """Start the provider on a trivial model. Return why that failed, or None if it worked."""
     provider, ort, said = placement.provider, onnxruntime(), ""
+    picture = np.ones((1, 1, 3, 3), np.float32)
+    convolution = "Conv", picture.shape, picture.shape, (1, 1, 1, 1)
+    probe = operator_model(*convolution if provider.loads_late else ("Identity", (1,), (1,)))
     with _lock, _captured_log() as log:
         try:
             options = ort.SessionOptions()
             chosen = attach(placement, given, options)
-            session = ort.InferenceSession(
-                operator_model("Identity", (1,), (1,)), options, chosen, enable_fallback=0
-            )
+            session = ort.InferenceSession(probe, options, chosen, enable_fallback=0)
             if session.get_providers()[0] == provider.runtime_name:
+                if provider.loads_late:
+                    session.run(None, {"x": picture, "w": picture})
                 return None
         except Exception as error:
             said = runtime.message(error)

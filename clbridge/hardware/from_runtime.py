@@ -15,6 +15,10 @@ def reports(ep_devices: Iterable[Any]) -> list[DeviceReport]:
     return [_report(offer) for offer in ep_devices]
 
 
+def is_plugins(offer: Any) -> bool:
+    return "library_path" in offer.ep_metadata
+
+
 def _report(offer: Any) -> DeviceReport:
     device, facts = offer.device, offer.device.metadata
 
@@ -39,5 +43,6 @@ def _report(offer: Any) -> DeviceReport:
         memory=(number(facts.get("DxgiVideoMemory")) or 0) * 2**20 or None,
         integrated={"0": True, "1": False}.get(facts.get("Discrete")),
         rank=number(facts.get("DxgiHighPerformanceIndex")),
+        from_plugin=is_plugins(offer),
         handle=offer,
     )

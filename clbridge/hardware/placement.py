@@ -52,6 +52,9 @@ def device_options(
         return None
     settings = dict(provider.kinds.get(device.kind, {}))
     if source := provider.numbered_by:
+        # A plugin that the user registered needs no number, which only its own driver could give.
+        if any(r.from_plugin and r.group == provider.runtime_name for r in device.reports):
+            return settings
         number = device.number(source)
         return (
             device.why_id_unknown(source)
@@ -76,7 +79,7 @@ def device_options(
 
 
 def _on_own_device(provider: Provider, device: PhysicalDevice, settings: Settings) -> str:
-    if provider.numbered_by is None:
+    if provider.numbered_by is None or "device_id" not in settings:
         return f"{device.name}, the queue's own device"
     how = device.matched_by.get(provider.numbered_by) or device.matched_by.get("onnxruntime")
     number = settings["device_id"]

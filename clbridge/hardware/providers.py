@@ -42,6 +42,8 @@ class Provider:
     exclusive: bool = False
     #: Whether its first session fixes the device for the whole process.
     one_device: bool = False
+    #: Whether it loads a library only when the first convolution runs.
+    loads_late: bool = False
     #: The provider that takes the nodes that this one lacks, on the same device.
     fallback: Provider | None = None
 
@@ -62,6 +64,7 @@ CUDA = Provider(
     vendor=NVIDIA,
     numbered_by="cuda",
     resident=True,
+    loads_late=True,
 )
 #: clbridge's own provider. It is not one of ONNX Runtime's, so ``PROVIDERS`` leaves it out.
 OPENCL = Provider("opencl", "opencl", "clbridge", kinds={}, selectors=(), auto=())
@@ -147,7 +150,7 @@ PROVIDERS = (
         "onnxruntime-ep-webgpu",
         "a GPU with a Direct3D 12, Vulkan or Metal driver",
         told_apart_by="power",
-        selectors=("powerPreference",),
+        selectors=("adapterIndex", "powerPreference"),
         resident=True,
         plugin="onnxruntime_ep_webgpu",
         exclusive=True,
@@ -195,7 +198,7 @@ def resolve(choice: ProviderChoice) -> tuple[Provider | None, Settings]:
             if "device_id" in settings and "device_id" not in provider.selectors:
                 raise ValueError(
                     f"{provider.name} has no device_id. Leave it out to run on the queue's own "
-                    f"device, or choose one with {provider.selectors[0]!r}."
+                    f"device, or choose one with {' or '.join(map(repr, provider.selectors))}."
                 )
             return provider, settings
     if "ExecutionProvider" in name:

@@ -71,6 +71,8 @@ class DeviceReport:
     rank: int | None = None
     #: An adapter for a remote or virtual display, which borrows a real GPU's name.
     display_only: bool = False
+    #: Whether a plugin offers it. Such a provider takes its device from the offer.
+    from_plugin: bool = False
     #: The ``cl.Device`` or ``OrtEpDevice``.
     handle: Any = field(default=None, compare=False, repr=False)
 

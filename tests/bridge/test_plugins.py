@@ -10,8 +10,8 @@ import pytest
 
 import clbridge as cb
 from clbridge.bridge import plugins
-from clbridge.hardware import placement
-from clbridge.hardware.matching import PhysicalDevice
+from clbridge.hardware import from_runtime, placement, providers
+from clbridge.hardware.matching import PhysicalDevice, match
 from clbridge.hardware.providers import OPENVINO
 from tests.support import hardware, machine
 
@@ -88,3 +88,36 @@ def test_the_queues_own_gpu_picks_the_offer():
 def test_options_that_the_plugin_would_ignore_are_refused(given):
     with pytest.raises(cb.BridgeError, match=r"can be 'CPU', 'GPU\.0', 'GPU\.1', 'NPU'"):
         chosen(placement.chosen(OPENVINO, given), given)
+
+
+def windows_ml(provider, name, luid):
+    """What a plugin from Windows ML's catalogue offers."""
+    device = SimpleNamespace(
+        type=SimpleNamespace(name="GPU"),
+        metadata={"Description": name, "LUID": str(luid)},
+        vendor_id=hardware.seen("opencl", name).vendor,
+        vendor="",
+        device_id=luid,
+    )
+    plugin = {"ep_name": provider.runtime_name, "ep_metadata": {"library_path": "plugin.dll"}}
+    return SimpleNamespace(device=device, ep_options={}, **plugin)
+
+
+@pytest.mark.parametrize(
+    ("name", "small", "large"),
+    [
+        ("migraphx", "AMD Radeon 780M", "AMD Radeon RX 7900 XT"),
+        ("NvTensorRTRTXExecutionProvider", "NVIDIA GeForce RTX 3050", hardware.RTX),
+    ],
+)
+@pytest.mark.parametrize("own", [0, 1])
+def test_a_registered_plugin_gets_the_queues_own_card(name, small, large, own):
+    provider, cards = providers.resolve(name)[0], {small: 11, large: 22}
+    offers = [windows_ml(provider, *card) for card in cards.items()]
+    reports = [hardware.opencl(card, 0, n, luid=cards[card]) for n, card in enumerate(cards)]
+    devices = match(reports + from_runtime.reports(offers))
+    where = placement.named(provider, hardware.device_of(devices, 0, own), devices)
+    assert plugins.choose(where, {}, offers) == (offers[own], {})
+    assert not where.off_device
+    with pytest.raises(cb.BridgeError, match="does not offer"):
+        plugins.choose(where, {}, [offers[1 - own]])

@@ -58,7 +58,7 @@ def pretend(queue, monkeypatch):
     """Makes the queue's device one of a made-up machine, whose providers compute on the CPU."""
     asked, real = [], ort.InferenceSession
 
-    def pretend(reports, own, *installed, broken=(), nodes_on=()):
+    def pretend(reports, own, *installed, broken=(), nodes_on=(), no_conv=()):
         class Session(real):
             def __init__(self, model, options, providers, **keywords):
                 asked.extend(providers)
@@ -66,6 +66,12 @@ def pretend(queue, monkeypatch):
                 if self.name in broken:
                     raise RuntimeError("the driver is too old")
                 super().__init__(model, options, ["CPUExecutionProvider"])
+                self.lacks_a_library = self.name in no_conv and b"Conv" in model
+
+            def run(self, *arguments):
+                if self.lacks_a_library:
+                    raise RuntimeError("libcudnn.so.9 was not found")
+                return super().run(*arguments)
 
             def get_providers(self):
                 return [self.name]
@@ -132,6 +138,45 @@ def test_auto_moves_on_aloud_and_a_named_provider_does_not(queue, pretend):
 
 
 TENSORRT, CUDA, CPU = (f"{name}ExecutionProvider" for name in ("Tensorrt", "CUDA", "CPU"))
+
+
+def test_auto_moves_on_from_cuda_without_cudnn(queue, pretend):
+    pretend(hardware.LAPTOP, 0, "cuda", "directml")
+    assert cb.Session(queue, unary("Neg")).provider == "cuda"
+    pretend(hardware.LAPTOP, 0, "cuda", "directml", no_conv=[CUDA])
+    with pytest.warns(RuntimeWarning, match=r"libcudnn.*onnxruntime-gpu\[cuda,cudnn\]"):
+        assert cb.Session(queue, unary("Neg")).provider == "directml"
+    assert cb.Session(queue, unary("Neg"), provider="cuda").provider == "cuda"
+
+
+@pytest.mark.parametrize(
+    ("name", "option", "entry"),
+    [
+        ("cuda", "enable_cuda_graph", None),
+        ("tensorrt", "trt_cuda_graph_enable", None),
+        ("directml", "enable_graph_capture", None),
+        ("directml", None, "ep.dml.enable_graph_capture"),
+        ("webgpu", "enableGraphCapture", None),
+        ("webgpu", None, "ep.webgpuexecutionprovider.enableGraphCapture"),
+    ],
+)
+def test_graph_capture_is_refused_by_name(queue, pretend, monkeypatch, name, option, entry):
+    def session(value):
+        options = ort.SessionOptions()
+        if entry:
+            options.add_session_config_entry(entry, str(int(value)))
+        provider = name, {option: value} if option else {}
+        return cb.Session(queue, unary("Neg"), provider=provider, options=options)
+
+    pretend(hardware.LAPTOP, 0, "cuda", name)
+    monkeypatch.setattr(starting.plugins, "offers_of", lambda _: [])
+    monkeypatch.setattr(starting, "_pinned", {})
+    for value in (True, 1):
+        with pytest.raises(ValueError, match=f"Leave {option or entry} out"):
+            session(value)
+    assert session(False).provider == name
+
+
 SECOND_CUDA_DEVICE = [hardware.TWINS[0], hardware.seen("cuda", hardware.RTX, 1, luid=1)]
 
 

@@ -1,7 +1,7 @@
 import pytest
 
 import clbridge as cb
-from clbridge.hardware import placement, providers, selection
+from clbridge.hardware import discovery, placement, providers, selection
 from clbridge.hardware.matching import match
 from clbridge.hardware.reports import APPLE, DeviceReport
 from tests.support.hardware import (
@@ -112,6 +112,14 @@ def test_choosing_a_device_keeps_the_other_defaults(name, given, added):
 def test_a_device_id_that_would_choose_nothing():
     with pytest.raises(ValueError, match=r"webgpu has no device_id.*powerPreference"):
         providers.resolve(("webgpu", {"device_id": 1}))
+
+
+def test_webgpu_takes_an_adapter_index_for_one_of_two_cards():
+    with pytest.raises(cb.BridgeError, match=r"provider=\('webgpu', {'adapterIndex'"):
+        named("webgpu", TWINS, 0)
+    provider, given = providers.resolve(("webgpu", {"adapterIndex": 1}))
+    (where,) = discovery.placements(provider, given, device=None)
+    assert (where.options, where.off_device) == ({}, False)
 
 
 def test_a_named_provider():
