@@ -8,6 +8,7 @@ from clbridge.frames.format import FrameFormat
 from clbridge.frames.geometry import Geometry
 from clbridge.hardware.listing import devices
 from clbridge.hardware.selection import default_queue
+from clbridge.measuring import measure
 from clbridge.opencl.tensor import Tensor
 from clbridge.opencl.wrapping import from_dlpack, wrap
 from clbridge.postprocess.alignment import alignment
@@ -42,6 +43,7 @@ __all__ = [
     "devices",
     "from_dlpack",
     "instance_masks",
+    "measure",
     "nms",
     "to_frame",
     "to_onnx",

@@ -185,14 +185,16 @@ class Tiler:
             starts = [(across.start(i), down.start(j)) for i, j in batch + batch[-1:] * (n - used)]
             corners[:n].set(np.array(starts, _INT32) - across.border, async_=True)
             operands = frame | {"corners": corners[:n], "tiles": x[:n], "out": out}
-            execute(queue, operands, wait_for, plan_tiles, spec, cpu, fmt)
+            execute("cut tiles", queue, operands, wait_for, plan_tiles, spec, cpu, fmt)
 
             self._session.run(x[:n], out=y[:n], is_blocking=False)
 
             found = np.array([list(map(TileAxis.place, axes, tile)) for tile in batch], _INT32)
             places[:used].set(found.swapaxes(1, 2).reshape(used, 6), async_=True)
             operands = {"tiles": y, "places": places[:used], "out": out}
-            out = execute(queue, operands, None, plan_stitch, self._order, *stitching)["out"]
+            out = execute(
+                "stitch tiles", queue, operands, None, plan_stitch, self._order, *stitching
+            )["out"]
         # On Intel's CPU runtime, a thread that waits for a marker lends its core to the kernels.
         executor.record(queues.enqueue_marker(queue, None), list(out.events), [out])
         queue.flush()

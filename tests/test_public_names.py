@@ -5,8 +5,8 @@ from tests.support import machine, surface
 
 NAMES = """
     BridgeError Detections FrameFormat Geometry PreprocessSpec Preprocessor Session Tensor Tiler
-    alignment binary_mask class_map default_queue detect devices from_dlpack instance_masks nms
-    to_frame to_onnx topk wrap
+    alignment binary_mask class_map default_queue detect devices from_dlpack instance_masks
+    measure nms to_frame to_onnx topk wrap
 """
 
 

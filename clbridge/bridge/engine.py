@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import time
 from collections.abc import Mapping
 from typing import Any
 
@@ -22,6 +21,7 @@ from clbridge.model.source import ModelSource
 from clbridge.opencl import tracing
 from clbridge.opencl.queues import info_of
 from clbridge.opencl.tensor import Tensor
+from clbridge.opencl.tracing import INWARD, MODEL, OUTWARD
 from clbridge.plans.layout import Shape
 
 _MAX_PLANS = 64
@@ -57,6 +57,8 @@ class BridgeEngine:
         self._queue, self._shapes, self.info = queue, OutputShapes(self._model), self._model.info
         self.idle: list[_RunContext] = []
         self.transfers: tuple[Transfer, ...] = ()
+        #: What a measurement calls the three steps of a run.
+        self.stages = tracing.RUN_STAGES
 
     def __del__(self) -> None:
         if "_model" in vars(self):
@@ -109,9 +111,16 @@ class BridgeEngine:
         """ONNX Runtime needs the host, so this blocks whatever ``is_blocking`` says."""
         context, plan = self.take(call)
         try:
-            plan.send(operands, wait)
-            produced = _traced(plan, state) if tracing.tracer else plan.infer(state)
-            results = plan.receive(operands, wait, produced)
+            if tracing.listeners:
+                inward, model, outward = self.stages
+                tracing.timed(inward, plan.send)(operands, wait)
+                produced = tracing.timed(model, plan.infer)(state)
+                results = tracing.timed(outward, plan.receive)(operands, wait, produced)
+                if model is MODEL:
+                    tracing.run(plan.transfers)
+            else:
+                plan.send(operands, wait)
+                results = plan.receive(operands, wait, plan.infer(state))
             self.transfers = plan.transfers
             return results
         except BaseException:
@@ -143,11 +152,11 @@ class BridgeRun:
         self._context, self._plan = engine.take(call)
 
     def send(self) -> None:
-        self._plan.send(self._operands, self._wait)
+        tracing.timed(INWARD, self._plan.send)(self._operands, self._wait)
 
     def infer(self) -> None:
         if self._wanted:
-            self._produced = _traced(self._plan, self._state)
+            self._produced = tracing.timed(MODEL, self._plan.infer)(self._state)
 
     def interrupt(self) -> None:
         self._wanted = False
@@ -155,8 +164,10 @@ class BridgeRun:
             self._context.binding.options.terminate = True
 
     def receive(self) -> dict[str, Tensor]:
-        results = self._plan.receive(self._operands, self._wait, self._produced)
+        receive = tracing.timed(OUTWARD, self._plan.receive)
+        results = receive(self._operands, self._wait, self._produced)
         self._engine.transfers = self._plan.transfers
+        tracing.run(self._plan.transfers)
         self._close()
         return results
 
@@ -169,11 +180,3 @@ class BridgeRun:
     def _close(self) -> None:
         self._open, self._operands, self._produced, self._state = False, [], None, None
         self._engine.idle.append(self._context)
-
-
-def _traced(plan: TransferPlan, state: StateValues | None) -> Produced | None:
-    start = time.perf_counter()
-    produced = plan.infer(state)
-    if tracing.tracer:
-        tracing.tracer.inference(start, time.perf_counter())
-    return produced

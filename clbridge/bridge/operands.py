@@ -164,15 +164,15 @@ class DeviceOperand(Operand):
             wait,
         )
         self.point_at(_addressof(_first_byte(view)))
-        if tracing.tracer:
-            tracing.tracer.command("map", self.layout.nbytes, event)
+        if tracing.listeners:
+            tracing.command("map", self.layout.nbytes, event)
         return event
 
     def unmap(self, wait: memory.Wait) -> cl.Event:
         mapping, self.mapping = self.mapping, None  # First: to release it twice would abort.
         event: cl.Event = mapping.release(self._queue, wait)
-        if tracing.tracer:
-            tracing.tracer.command("unmap", self.layout.nbytes, event)
+        if tracing.listeners:
+            tracing.command("unmap", self.layout.nbytes, event)
         return event
 
 

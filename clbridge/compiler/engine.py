@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import contextlib
-import time
 import warnings
 from collections.abc import Mapping
 from typing import Any
@@ -15,7 +14,7 @@ from clbridge.bridge import loading
 from clbridge.bridge.routes import RouteChoice, checked_route
 from clbridge.compiler import graph, units
 from clbridge.compiler.planner import Planner, caller_level
-from clbridge.compiler.runs import DeviceRun, Record
+from clbridge.compiler.runs import DeviceRun, Record, transfers_of
 from clbridge.compiler.state import DeviceState
 from clbridge.compiler.target import Target
 from clbridge.compiler.tuning.tuner import time_limit
@@ -25,7 +24,7 @@ from clbridge.hardware.providers import OPENCL, Settings
 from clbridge.model.engine import Call, EngineInfo, Links, Transfer
 from clbridge.model.signature import fixed
 from clbridge.model.source import ModelSource, path_or_bytes
-from clbridge.opencl import queues, tracing
+from clbridge.opencl import queues
 from clbridge.opencl.tensor import Tensor
 from clbridge.plans.layout import (
     Shape,
@@ -105,10 +104,7 @@ class OpenCLEngine:
 
     @property
     def transfers(self) -> tuple[Transfer, ...]:
-        return tuple(
-            r if isinstance(r, Transfer) else Transfer(r[0], r[1], r[2], r[3], 0, 0, r[4])
-            for r in self.records
-        )
+        return transfers_of(self.records)
 
     def metadata(self) -> Mapping[str, str]:
         return self._metadata
@@ -130,14 +126,12 @@ class OpenCLEngine:
         state: DeviceState | None,
         is_blocking: bool = True,
     ) -> dict[str, Tensor]:
-        start, run = time.perf_counter(), DeviceRun(self, call, operands, wait, state)
+        run = DeviceRun(self, call, operands, wait, state)
         with state.lock if state else contextlib.nullcontext():
             run.enqueue(awaited=is_blocking)
             outputs = run.receive()
             if state:
                 state.advance(run.outputs)
-        if tracing.tracer and is_blocking:
-            tracing.tracer.inference(start, time.perf_counter())
         return outputs
 
     def start(

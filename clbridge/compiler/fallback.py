@@ -21,6 +21,7 @@ from clbridge.hardware import providers, runtime
 from clbridge.model.calls import Calls
 from clbridge.model.engine import Transfer
 from clbridge.model.signature import element_dtype
+from clbridge.opencl import tracing
 from clbridge.opencl.tensor import Tensor
 from clbridge.plans.layout import DType, Shape
 
@@ -131,6 +132,7 @@ class Piece:
         self, queue: cl.CommandQueue, content: bytes, route: RouteChoice, options: Any
     ) -> None:
         self._engine = BridgeEngine(queue, content, "cpu", route, options, None, cpu_fallback=True)
+        self._engine.stages = tracing.FALLBACK_STAGES
         self._calls = Calls(queue, self._engine)
 
     def run(self, values: Mapping[str, Any]) -> tuple[dict[str, Tensor], tuple[Transfer, ...]]:

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import functools
+from collections.abc import Iterable
 from typing import Any, Protocol, TypeAlias
 
 import numpy as np
@@ -18,8 +19,9 @@ from clbridge.compiler.stages import Result
 from clbridge.compiler.state import DeviceState, bytes_of
 from clbridge.errors import BridgeError
 from clbridge.model.engine import Call, Direction, Transfer
-from clbridge.opencl import executor, memory, queues
+from clbridge.opencl import executor, memory, queues, tracing
 from clbridge.opencl.tensor import Tensor, assemble, copy_into, empty, tensor_layout
+from clbridge.opencl.tracing import INWARD, MODEL, OUTWARD
 from clbridge.plans.layout import (
     IMMUTABLE,
     KERNEL_UNREADABLE,
@@ -139,10 +141,11 @@ class DeviceRun:
             tensors |= {r.ref.slot: x for r, x in zip(plan.results, results, strict=True)}
             slots: dict[str, Any] = {slot: x.base_data for slot, x in tensors.items()}
             starts = {slot: x.offset for slot, x in tensors.items() if x.offset}
-            executor.submit(queue, info, plan.bound, slots, tensors.values(), numbers=starts)
+            executor.submit(MODEL, queue, info, plan.bound, slots, tensors.values(), numbers=starts)
             if checked and plan.faults:
                 word, wait = np.zeros(1, np.int32), executor.dependencies(queue, [])
-                event = memory.read(queue, word.view(np.uint8), slots[STATUS], 0, wait)
+                read = tracing.timed(OUTWARD, memory.read)
+                event = read(queue, word.view(np.uint8), slots[STATUS], 0, wait)
                 queues.hold(event, word)
                 self._statuses.append((word, plan.faults))
                 self._crossings.append(("status word", "staged", 4, 4, "output"))
@@ -185,7 +188,9 @@ class DeviceRun:
         if value.size:
             # Upload a copy, since the caller may change the array before the transfer starts.
             host, wait = bytes_of(value.copy()), executor.dependencies(self._queue, [])
-            queues.hold(memory.write(self._queue, buffer, 0, host, wait), host)
+            queues.hold(
+                tracing.timed(INWARD, memory.write)(self._queue, buffer, 0, host, wait), host
+            )
         copied = self._records[name, "input"][3] + value.nbytes  # Each stage uploads its own.
         self._note(name, "input", "host", value.nbytes, copied)
         return assemble(self._queue, buffer, value.shape, value.dtype)
@@ -211,17 +216,19 @@ class DeviceRun:
             raise
         self._confirm()
         names, records = self._engine.planner.signature.outputs, self._records
-        self._engine.records = [
+        self._engine.records = listed = [
             *(record for (_, direction), record in records.items() if direction == "input"),
             *self._crossings,
             *(records[name, "output"] for name in names),
         ]
+        if tracing.listeners:
+            tracing.run(transfers_of(listed))
         return {name: self.outputs[name] for name in names if name not in self._call.carried}
 
     def fault(self) -> Fault | None:
         """Wait for an awaited run, and return the first fault that its kernels reported."""
         if self._done:
-            self._done.wait()
+            tracing.timed(MODEL, self._done.wait, waiting=True)()
         return next((faults[word[0] - 1] for word, faults in self._statuses if word[0]), None)
 
     def _confirm(self) -> None:
@@ -234,6 +241,13 @@ class DeviceRun:
     def abandon(self) -> None:
         """Forget the run. Nothing is mapped, and pending commands keep their memory alive."""
         self._confirm()
+
+
+def transfers_of(records: Iterable[Record | Transfer]) -> tuple[Transfer, ...]:
+    return tuple(
+        r if isinstance(r, Transfer) else Transfer(r[0], r[1], r[2], r[3], 0, 0, r[4])
+        for r in records
+    )
 
 
 def _usable(layout: Layout, forbidding_flag: int) -> bool:

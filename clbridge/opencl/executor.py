@@ -9,7 +9,7 @@ from typing import Protocol
 
 import pyopencl as cl
 
-from clbridge.opencl import queues
+from clbridge.opencl import queues, tracing
 from clbridge.opencl.queues import QueueInfo
 from clbridge.opencl.replay import BoundPlan, Numbers, Slots, replay
 
@@ -31,6 +31,7 @@ class Tracked(Protocol):
 
 
 def submit(
+    stage: str,
     queue: cl.CommandQueue,
     info: QueueInfo,
     plan: BoundPlan,
@@ -42,11 +43,12 @@ def submit(
     """Start ``plan`` after ``wait_for``, the events of ``tensors`` and the queue's work.
 
     The last event is noted on the tensors, even if a later command could not be enqueued.
+    ``stage`` names the call in a measurement.
     """
     wait = events_of(queue, tensors, wait_for)
     if plan.commands:
         try:
-            event = replay(queue, info, plan, slots, wait, numbers)
+            event = tracing.timed(stage, replay)(queue, info, plan, slots, wait, numbers)
         except BaseException:
             with contextlib.suppress(cl.Error):
                 record(queues.enqueue_marker(queue, None), [], tensors)

@@ -102,8 +102,8 @@ def _copy(
         )
     if isinstance(target, cl.SVM):
         hold(event, (target, source))  # pyopencl keeps the host array alive only for a buffer.
-    if tracing.tracer:
-        tracing.tracer.command(name, size, event)
+    if tracing.listeners:
+        tracing.command(name, size, event)
     return event
 
 

@@ -18,6 +18,7 @@ from clbridge.plans.references import ImageInfo
 
 
 def execute(
+    stage: str,
     queue: cl.CommandQueue,
     operands: dict[str, Any],
     wait_for: queues.WaitFor,
@@ -62,7 +63,7 @@ def execute(
             else:
                 tensors[result.slot] = tensor = empty(queue, result.shape, result.dtype)
                 slots[result.slot] = tensor.base_data
-        executor.submit(queue, info, bound, slots, tensors.values(), wait_for)
+        executor.submit(stage, queue, info, bound, slots, tensors.values(), wait_for)
     except cl.Error as error:
         raise queues.driver_error("enqueueing kernels", error) from error
     return tensors

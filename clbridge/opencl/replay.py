@@ -149,8 +149,8 @@ def launch(
                 kernel._set_arg_buf_multi((index, packer(kind)(numbers[name] + added)))
     named, grid, group, origin, _, layer = bound.launch
     event = cl.enqueue_nd_range_kernel(queue, kernel, grid, group, origin, wait)
-    if tracing.tracer:
-        tracing.tracer.command(named.name, None, event, layer)
+    if tracing.listeners:
+        tracing.command(named.name, None, event, layer)
     return event
 
 
@@ -178,6 +178,6 @@ def _transfer(
         ends = (image, buffer) if command.to_image else (buffer, image)
         where = {"offset": offset, "origin": command.origin, "region": command.region}
         event = cl.enqueue_copy(queue, *ends, wait_for=wait, **where)
-    if tracing.tracer:
-        tracing.tracer.command("fill" if isinstance(command, Fill) else "copy", size, event)
+    if tracing.listeners:
+        tracing.command("fill" if isinstance(command, Fill) else "copy", size, event)
     return event

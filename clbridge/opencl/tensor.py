@@ -15,7 +15,7 @@ from numpy.typing import NDArray
 from pyopencl.array import Array
 
 from clbridge.errors import choice
-from clbridge.opencl import dlpack, memory, queues
+from clbridge.opencl import dlpack, memory, queues, tracing
 from clbridge.opencl.binding import bound_copy
 from clbridge.opencl.executor import dependencies, record, submit
 from clbridge.opencl.storage import Memory, describe
@@ -191,14 +191,15 @@ class Tensor(Array):
             wait = dependencies(queue, [source])
             if layout.nbytes:
                 host = ary.reshape(-1).view(np.uint8)
-                event = memory.read(queue, host, data_of(source), source.offset, wait)
+                read = tracing.timed("get", memory.read)
+                event = read(queue, host, data_of(source), source.offset, wait)
             else:
                 event = queues.enqueue_marker(queue, wait)
             if async_:
                 record(event, wait, [source])
                 queue.flush()
             else:
-                event.wait()
+                tracing.timed("get", event.wait, waiting=True)()
                 queues.release_finished()
         except cl.Error as error:
             raise queues.driver_error("reading a tensor", error) from error
@@ -217,11 +218,11 @@ class Tensor(Array):
         self._check_like(ary)
         try:
             wait = dependencies(queue, [self])
-            event = memory.write(
+            event = tracing.timed("set", memory.write)(
                 queue, data_of(self), self.offset, ary.reshape(-1).view(np.uint8), wait
             )
             if not async_:
-                event.wait()
+                tracing.timed("set", event.wait, waiting=True)()
             record(event, wait, [self])
             queue.flush()
         except cl.Error as error:
@@ -426,7 +427,7 @@ def copy_into(queue: cl.CommandQueue, label: str, target: Tensor, source: Tensor
     refs = TensorRef(label, target._layout), TensorRef("The tensor", source._layout)
     slots = {label: target.base_data, "The tensor": source.base_data}
     info = queues.info_of(queue)
-    submit(queue, info, bound_copy(info, *refs), slots, [source, target])
+    submit("copy", queue, info, bound_copy(info, *refs), slots, [source, target])
 
 
 #: Returns a tensor's layout. It is not a property, because that would add a public name to Tensor.

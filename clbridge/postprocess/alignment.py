@@ -50,7 +50,7 @@ def alignment(
     """
     queue = queue_of(points, "points")
     options = choice("kind", kind, ("similarity", "perspective")), _as_bytes(template)
-    return execute(queue, {"points": points}, None, _plan, *options)["out"]
+    return execute("alignment", queue, {"points": points}, None, _plan, *options)["out"]
 
 
 def _as_bytes(template: ArrayLike) -> bytes:

@@ -64,7 +64,7 @@ def class_map(
     queue = queue_of(logits, "logits")
     options = hashable_geometry(geometry), queues.info_of(queue).cpu_shaped(kernels)
     operands = {"logits": logits, "out": out}
-    return execute(queue, operands, wait_for, _plan_class_map, *options)["out"]
+    return execute("class_map", queue, operands, wait_for, _plan_class_map, *options)["out"]
 
 
 def _plan_class_map(recorder: Recorder, geometry: Geometries, cpu: bool) -> None:
@@ -106,7 +106,8 @@ def binary_mask(
     queue = queue_of(logits, "logits")
     options = hashable_geometry(geometry), queues.info_of(queue).cpu_shaped(kernels)
     operands, level = {"logits": logits, "out": out}, finite("threshold", threshold)
-    return execute(queue, operands, wait_for, _plan_binary_mask, level, *options)["out"]
+    found = execute("binary_mask", queue, operands, wait_for, _plan_binary_mask, level, *options)
+    return found["out"]
 
 
 def _plan_binary_mask(recorder: Recorder, level: float, geometry: Geometries, cpu: bool) -> None:
@@ -179,7 +180,8 @@ def instance_masks(
         "count": count,
         "out": out,
     }
-    return execute(queue, operands, wait_for, _plan_instances, level, *options)["out"]
+    found = execute("instance_masks", queue, operands, wait_for, _plan_instances, level, *options)
+    return found["out"]
 
 
 def _plan_instances(recorder: Recorder, level: float, geometry: Geometries, cpu: bool) -> None:

@@ -94,7 +94,9 @@ def nms(
         **_slots_of(out),
     }
     box_format = choice("box_format", box_format, BOX_FORMATS)
-    found = execute(queue, operands, wait_for, _plan_nms, box_format, bool(normalized), rules)
+    found = execute(
+        "nms", queue, operands, wait_for, _plan_nms, box_format, bool(normalized), rules
+    )
     return out or _detections(found)
 
 
@@ -197,7 +199,7 @@ def detect(
     # What the head has no use for need not be on the device.
     operands = {slot_of(name, key): x for key, x in named.items() if isinstance(x, Array)}
     operands |= _slots_of(out)
-    found = execute(queue, operands, wait_for, _plan_detect, options, rules)
+    found = execute("detect", queue, operands, wait_for, _plan_detect, options, rules)
     return out or _detections(found)
 
 

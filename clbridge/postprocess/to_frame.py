@@ -89,7 +89,7 @@ def to_frame(
     if not isinstance(spec, TensorFormat | None):
         raise TypeError(f"spec must be a PreprocessSpec, got {type(spec).__name__}")
     parts = by_part("out", out)
-    tensors = execute(queue, {"x": x, **parts}, wait_for, _plan, fmt, spec, cpu)
+    tensors = execute("to_frame", queue, {"x": x, **parts}, wait_for, _plan, fmt, spec, cpu)
     slot, first = next(iter(parts.items()))
     return _done(queue) if isinstance(first, cl.Image) else tensors[slot]
 

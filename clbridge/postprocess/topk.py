@@ -54,7 +54,9 @@ def topk(
     if out is not None and not (isinstance(out, tuple | list) and len(out) == 2):
         raise TypeError("out must be a pair: (values, indices)")
     operands = {"x": x, "out[0]": out and out[0], "out[1]": out and out[1]}
-    found = execute(queue, operands, wait_for, _plan, integer("k", k, 0), bool(softmax), cpu)
+    found = execute(
+        "topk", queue, operands, wait_for, _plan, integer("k", k, 0), bool(softmax), cpu
+    )
     return found["out[0]"], found["out[1]"]
 
 

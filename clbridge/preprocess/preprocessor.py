@@ -92,7 +92,7 @@ class Preprocessor:
         else:
             operands = _frame("source", source, fmt)
         operands["out"] = out
-        return execute(self._queue, operands, wait_for, self._plan, fmt)["out"]
+        return execute("preprocess", self._queue, operands, wait_for, self._plan, fmt)["out"]
 
     def crops(
         self,
@@ -133,7 +133,8 @@ class Preprocessor:
                 f"All crops must have the same size, so leave {fields} out of the spec."
             )
         operands = _frame("source", source, fmt) | {"boxes": boxes, "count": count, "out": out}
-        return execute(self._queue, operands, wait_for, plan_crops, spec, self._cpu, fmt)["out"]
+        found = execute("crops", self._queue, operands, wait_for, plan_crops, spec, self._cpu, fmt)
+        return found["out"]
 
     def warps(
         self,
@@ -182,7 +183,8 @@ class Preprocessor:
             )
         operands = _frame("source", source, fmt)
         operands |= {"matrices": matrices, "count": count, "out": out}
-        return execute(self._queue, operands, wait_for, plan_warps, spec, self._cpu, fmt)["out"]
+        found = execute("warps", self._queue, operands, wait_for, plan_warps, spec, self._cpu, fmt)
+        return found["out"]
 
 
 def _frame(label: str, source: Any, fmt: Any) -> dict[str, Any]:

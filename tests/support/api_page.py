@@ -23,7 +23,8 @@ HEAD = """\
 
 This page describes every public name. These names and the [command line](command-line.md), with its
 JSON, keep working in later releases. Submodules are private. You do not import `Device`,
-`OpenCLDevice`, `State`, `TensorInfo`, `Transfer` or `Node`: other calls return them.
+`OpenCLDevice`, `State`, `TensorInfo`, `Transfer`, `Node`, `Measurement` or `Cost`: other calls
+return them.
 
 Wrong arguments raise `ValueError` or `TypeError`, and any other failure raises `BridgeError`. A
 call that does not block only enqueues its work. Its results carry their events, so later calls and
@@ -51,6 +52,7 @@ SECTIONS = [
         "postprocessing.md",
         "topk detect nms Detections class_map binary_mask instance_masks to_frame",
     ),
+    ("Measuring", "measuring.md", "measure Measurement Cost"),
 ]
 
 PUBLIC = {name: getattr(cb, name) for name in cb.__all__} | {r.__name__: r for r in surface.RECORDS}

@@ -6,12 +6,13 @@ import inspect
 import clbridge as cb
 from clbridge.cli import parser
 from clbridge.hardware.listing import Device, OpenCLDevice
+from clbridge.measuring import Cost, Measurement
 from clbridge.model.engine import Node, Transfer
 from clbridge.model.signature import TensorInfo
 from clbridge.model.state import State
 
 #: What public calls return. Their members are public, though their names are not.
-RECORDS = (TensorInfo, Transfer, Node, State, Device, OpenCLDevice)
+RECORDS = (TensorInfo, Transfer, Node, State, Device, OpenCLDevice, Measurement, Cost)
 
 
 def call(name, function):

@@ -72,7 +72,7 @@ def _times(trace: tracing.Trace) -> dict[tuple[str, str], float]:
     for command in trace.commands:
         command.event.wait()
         times[_row(command)] += (command.event.profile.end - command.event.profile.start) / 1e9
-    for start, end in trace.runs[:-1]:  # The last one is the whole model.
+    for start, end in trace.runs:
         times[ON_CPU, ""] += end - start
     return times
 

@@ -58,10 +58,12 @@ def test_a_layer_counts_once_and_a_node_has_the_sum_of_its_layers():
         LayerInfo(place, "up", "ConvTranspose", n) for place, n in enumerate((7, 100, 100))
     )
 
-    def run(inputs, out=None):
+    def enqueue():
         for kernel, layer in (("elementwise", copy), ("k", split), ("k", split), ("k", equal)):
-            if tracing.tracer:
-                tracing.tracer.command(kernel, None, event, layer)
+            tracing.command(kernel, None, event, layer)
+
+    def run(inputs, out=None):
+        tracing.timed(tracing.MODEL, enqueue)()
 
     (found,) = layers.profile(types.SimpleNamespace(run=run), {}, 0)
     assert (found.operations, found.kernels) == (200, {"elementwise": 1, "k": 3})
