@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Generator, Iterable, Mapping
+from collections.abc import Generator, Iterable, Mapping, Sequence
 from typing import Any, TypeAlias
 
 import pyopencl as cl
@@ -17,13 +17,12 @@ from clbridge.hardware.providers import ProviderChoice
 from clbridge.model import streaming
 from clbridge.model.calls import PLAIN, Calls
 from clbridge.model.engine import Engine, Node, PendingRun, Transfer
-from clbridge.model.signature import TensorInfo
+from clbridge.model.signature import TensorInfo, admits, fixed
 from clbridge.model.source import ModelSource
 from clbridge.model.state import State, unpack
 from clbridge.opencl import queues
-from clbridge.opencl.tensor import Tensor, empty
+from clbridge.opencl.tensor import Tensor
 from clbridge.opencl.wrapping import Source
-from clbridge.plans.layout import DType, Shape
 
 Input: TypeAlias = Source | NDArray[Any] | float
 Inputs: TypeAlias = Input | Mapping[str, Input]
@@ -47,7 +46,8 @@ class Session:
             ``kernels``, ``precision``, ``matrix_unit`` and ``tune``.
         route: How tensors reach ONNX Runtime. ``"auto"`` chooses a route per tensor. ``"mapped"``
             maps each buffer, ``"staged"`` copies it through pinned memory, and ``"svm"`` requires
-            shared virtual memory.
+            shared virtual memory. ``"shared"`` has DirectML work in buffers that OpenCL uses too.
+            It checks itself when the session starts.
         options: An ``onnxruntime.SessionOptions``. The session adds its own settings to this
             object.
         dims: Lengths for the model's free dimensions, by name, such as ``{"batch": 1}``.
@@ -82,7 +82,6 @@ class Session:
         else:
             self._engine = BridgeEngine(queue, model, provider, route, options, dims, cpu_fallback)
         self._queue, self._calls = queue, Calls(queue, self._engine)
-        self._needs_svm = route.lower() == "svm"
 
     @property
     def inputs(self) -> tuple[TensorInfo, ...]:
@@ -125,6 +124,46 @@ class Session:
         a record too, after the inputs.
         """
         return self._engine.transfers
+
+    def empty(self, name: str, shape: Sequence[int] | None = None) -> Tensor:
+        """Allocate an input or an output in the kind of memory that costs a run least.
+
+        With ``route="shared"``, that is a buffer that DirectML uses in place. The call does not
+        block.
+
+        Args:
+            name: The name of one of the model's inputs or outputs.
+            shape: The tensor's shape. It may be left out if the model's is fixed.
+
+        Returns:
+            A contiguous tensor with undefined contents. The caller owns it, and it stays valid
+            after the session is gone.
+
+        Example:
+            >>> x = session.empty("image")
+            >>> outputs = session.run(preprocess(buffer, fmt, out=x))
+        """
+        signature = self._engine.info.signature
+        info = signature.accepted.get(name) or signature.outputs.get(name)
+        if info is None:
+            raise ValueError(
+                f"The model has no input or output {name!r}. Its inputs are "
+                f"{signature.listing('input')}, and its outputs are {signature.listing('output')}."
+            )
+        if not isinstance(shape, Sequence | None):
+            raise TypeError(f"shape must be a tuple of lengths, got {shape!r}")
+        lengths = (
+            fixed(info.shape) if shape is None else tuple(integer("A length", n, 0) for n in shape)
+        )
+        if lengths is None:
+            raise ValueError(f"{name!r} is {info}, which is not a fixed shape. Pass its shape.")
+        # An output's real shape may differ from the one that the model declares.
+        if name in signature.accepted and not admits(info.shape, lengths):
+            raise ValueError(f"The input {name!r} is {info}, so its shape cannot be {lengths}.")
+        try:
+            return self._engine.empty(lengths, info.dtype)
+        except cl.Error as error:
+            raise queues.driver_error("allocating a tensor", error) from error
 
     def state(
         self, links: Mapping[str, str], initial: Mapping[str, NDArray[Any] | Tensor] | None = None
@@ -261,11 +300,6 @@ class Session:
 
 def queue_of(session: Session) -> cl.CommandQueue:
     return session._queue
-
-
-def memory_for(session: Session, shape: Shape, dtype: DType) -> Tensor:
-    """Allocate a tensor in the kind of memory that the session's route requires."""
-    return empty(session._queue, shape, dtype, svm=session._needs_svm)
 
 
 def metadata_of(session: Session) -> Mapping[str, str]:

@@ -18,7 +18,7 @@ from clbridge.frames.tiles import TileAxis, trimmings
 from clbridge.model.signature import admits
 from clbridge.opencl import executor, queues
 from clbridge.opencl.operations import execute
-from clbridge.opencl.tensor import Tensor, empty
+from clbridge.opencl.tensor import Tensor, empty, tensor_layout
 from clbridge.opencl.wrapping import Source
 from clbridge.plans.layout import Shape
 from clbridge.plans.planes import by_part
@@ -26,7 +26,7 @@ from clbridge.postprocess.stitch import BLENDABLE, Order, plan_stitch
 from clbridge.preprocess.preprocessor import FrameSource
 from clbridge.preprocess.spec import PreprocessSpec
 from clbridge.preprocess.tiles import plan_tiles
-from clbridge.session import Session, memory_for, queue_of
+from clbridge.session import Session, queue_of
 
 #: If the model's batch size is free, a batch has about this many pixels, and at most this many
 #: tiles.
@@ -99,7 +99,7 @@ class Tiler:
         fitting = min(max(_BATCH_PIXELS // (spec.width * spec.height), 1), _MAX_BATCH)
         self._batch = declared if isinstance(declared, int) else fitting
         y = _trial_run(session, spec, self._batch)
-        self._output = y.shape, y.dtype
+        self._output_shape = y.shape
         #: Working memory that no call is using. It is kept because new memory costs page faults on
         #: a CPU.
         self._idle: list[tuple[Tensor, ...]] = []
@@ -162,7 +162,8 @@ class Tiler:
         """Allocate one batch: the tiles, their results, and their positions before and after."""
         spec, session = self._spec, self._session
         shape = tensor_shape(spec, self._batch, (spec.width, spec.height))
-        x, y = memory_for(session, shape, np.dtype(spec.dtype)), memory_for(session, *self._output)
+        x = session.empty(session.inputs[0].name, shape)
+        y = session.empty(session.outputs[0].name, self._output_shape)
         return x, y, *(empty(self._queue, (self._batch, n), _INT32) for n in (2, 6))
 
     def _run(
@@ -187,11 +188,17 @@ class Tiler:
             operands = frame | {"corners": corners[:n], "tiles": x[:n], "out": out}
             execute("cut tiles", queue, operands, wait_for, plan_tiles, spec, cpu, fmt)
 
-            self._session.run(x[:n], out=y[:n], is_blocking=False)
+            # DirectML cannot write in place to a part of a shared buffer.
+            part = None if n < most and tensor_layout(y).storage.shared else y[:n]
+            (results,) = self._session.run(x[:n], out=part, is_blocking=False).values()
 
             found = np.array([list(map(TileAxis.place, axes, tile)) for tile in batch], _INT32)
             places[:used].set(found.swapaxes(1, 2).reshape(used, 6), async_=True)
-            operands = {"tiles": y, "places": places[:used], "out": out}
+            operands = {
+                "tiles": y if part is not None else results,
+                "places": places[:used],
+                "out": out,
+            }
             out = execute(
                 "stitch tiles", queue, operands, None, plan_stitch, self._order, *stitching
             )["out"]
@@ -205,7 +212,7 @@ class Tiler:
 def _trial_run(session: Session, spec: PreprocessSpec, batch: int) -> Tensor:
     """Run a batch of blank tiles, since few models with a free size declare the output's shape."""
     blank = np.zeros(tensor_shape(spec, batch, (spec.width, spec.height)), spec.dtype)
-    x = memory_for(session, blank.shape, blank.dtype)
+    x = session.empty(session.inputs[0].name, blank.shape)
     x.set(blank, async_=True)
     (y,) = session.run(x, is_blocking=False).values()
     if y.ndim not in (3, 4) or not y.size or len(y) != batch:

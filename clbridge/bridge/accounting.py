@@ -36,8 +36,8 @@ def transfer(
     copied: int,
     by_driver: int = 0,
 ) -> Transfer:
-    """The record of a tensor that ONNX Runtime reads or writes in host memory."""
-    by_provider = 0 if model.provider.on_host else nbytes
+    """The record of a tensor that ONNX Runtime reads or writes."""
+    by_provider = 0 if model.provider.on_host or route == "shared" else nbytes
     return Transfer(name, route, nbytes, copied, by_driver, by_provider, direction)
 
 

@@ -2,12 +2,14 @@
 
 from __future__ import annotations
 
+import contextlib
 from collections.abc import Mapping, Sequence
-from typing import Any, Protocol
+from typing import Any, NamedTuple, Protocol
 
 from clbridge.bridge.loading import RuntimeModel
 from clbridge.errors import BridgeError
 from clbridge.hardware.runtime import message, onnxruntime
+from clbridge.model.engine import Direction
 from clbridge.model.signature import ONNX_TYPES
 from clbridge.plans.layout import DType, Shape, array_at
 
@@ -17,6 +19,15 @@ _FATAL_ONLY = 4
 class Named(Protocol):
     name: str
     value: Any
+
+
+class DeviceMemory(NamedTuple):
+    """A tensor in memory that the provider takes for its own. It stands in for an OrtValue."""
+
+    device: Any
+    element_type: int
+    shape: Shape
+    pointer: int
 
 
 def value_at(address: int, shape: Shape, dtype: DType) -> Any:
@@ -33,19 +44,24 @@ def _refusal(what: str, error: Exception) -> BridgeError:
     return BridgeError(f"ONNX Runtime could not bind {what}: {message(error)}")
 
 
-def device_of(model: RuntimeModel, output: str) -> Any:
-    """The GPU on which the provider makes an output, or None for the host."""
+def devices_of(model: RuntimeModel, direction: Direction) -> dict[str, Any]:
+    """The GPU on which the provider reads each input or makes each output. Others are left out."""
     if not model.provider.resident:
-        return None
-    places = dict(
-        zip(model.info.signature.outputs, model.session.get_output_memory_infos(), strict=True)
-    )
-    place, device = places[output], onnxruntime().capi._pybind_state.OrtDevice
-    if place.name == "Cpu" or place.device_mem_type.name != "DEFAULT":
-        return None
+        return {}
+    session, device = model.session, onnxruntime().capi._pybind_state.OrtDevice
+    if direction == "input":
+        places = zip(session.get_inputs(), session.get_input_memory_infos(), strict=True)
+    else:
+        places = zip(session.get_outputs(), session.get_output_memory_infos(), strict=True)
     # Binding to this device uses the session's own allocator. The one behind the Python API would
     # put DirectML's memory on adapter 0.
-    return device(device.gpu(), device.default_memory(), place.device_vendor_id, place.device_id)
+    return {
+        tensor.name: device(
+            device.gpu(), device.default_memory(), at.device_vendor_id, at.device_id
+        )
+        for tensor, at in places
+        if at and at.name != "Cpu" and at.device_mem_type.name == "DEFAULT"
+    }
 
 
 def download(model: RuntimeModel, output: str, value: Any, device: Any, dtype: DType) -> Any:
@@ -117,14 +133,27 @@ class Binding:
         inner = self._inner
         try:
             # A device provider copies an input when it is bound, so every run binds afresh.
-            for operand in inputs:
-                inner.bind_ortvalue_input(operand.name, operand.value)
+            for x in inputs:
+                if type(x.value) is DeviceMemory:
+                    inner.bind_input(x.name, *x.value)
+                else:
+                    inner.bind_ortvalue_input(x.name, x.value)
             for name, device in loose.items():
                 inner.bind_output(name, device or self._host)
-            for operand in outputs:
-                inner.bind_ortvalue_output(operand.name, operand.value)
+            for y in outputs:
+                if type(y.value) is DeviceMemory:
+                    inner.bind_output(y.name, *y.value)
+                else:
+                    inner.bind_ortvalue_output(y.name, y.value)
             inner.synchronize_inputs()
-            self._session.run_with_iobinding(inner, self.options)
+            try:
+                self._session.run_with_iobinding(inner, self.options)
+            except BaseException:
+                # The nodes before the failure may still be working in the operands' memory.
+                with contextlib.suppress(Exception):
+                    inner.synchronize_inputs()
+                    inner.synchronize_outputs()
+                raise
             inner.synchronize_outputs()
             values = inner.get_outputs()
             return {name: self._kept(values, index) for index, name in enumerate(loose)}

@@ -1,4 +1,4 @@
-"""The engine that runs a model with ONNX Runtime, through host memory."""
+"""The engine that runs a model with ONNX Runtime."""
 
 from __future__ import annotations
 
@@ -13,6 +13,8 @@ from clbridge.bridge.binding import Binding
 from clbridge.bridge.plan import Produced, TransferPlan
 from clbridge.bridge.routes import RouteChoice, checked_route
 from clbridge.bridge.shapes import OutputShapes
+from clbridge.bridge.shared import starting as sharing
+from clbridge.bridge.shared.pool import Pool
 from clbridge.bridge.staging import Staging
 from clbridge.bridge.state import StateValues
 from clbridge.hardware.providers import ProviderChoice
@@ -20,9 +22,9 @@ from clbridge.model.engine import Call, Links, Transfer
 from clbridge.model.source import ModelSource
 from clbridge.opencl import tracing
 from clbridge.opencl.queues import info_of
-from clbridge.opencl.tensor import Tensor
+from clbridge.opencl.tensor import Tensor, empty
 from clbridge.opencl.tracing import INWARD, MODEL, OUTWARD
-from clbridge.plans.layout import Shape
+from clbridge.plans.layout import DType, Shape
 
 _MAX_PLANS = 64
 
@@ -37,7 +39,10 @@ class _RunContext:
 
 
 class BridgeEngine:
-    """The ``Engine`` for ONNX Runtime's providers. It takes the arguments of ``Session``."""
+    """The ``Engine`` for ONNX Runtime's providers. It takes the arguments of ``Session``.
+
+    The shared route's own check runs a model with the ``pool`` that it is checking.
+    """
 
     def __init__(
         self,
@@ -48,9 +53,12 @@ class BridgeEngine:
         options: Any,
         dims: Mapping[str, int] | None,
         cpu_fallback: bool,
+        pool: Pool | None = None,
     ) -> None:
         info = info_of(queue)
-        self._route = checked_route(info, route)
+        self._route, self._pool = checked_route(info, route), pool
+        if self._route == "shared":
+            provider = sharing.checked_provider(info, provider)
         self._model = loading.load(
             model, provider, options, dims, info.device, cpu_fallback, share_cores=info.cpu
         )
@@ -59,6 +67,13 @@ class BridgeEngine:
         self.transfers: tuple[Transfer, ...] = ()
         #: What a measurement calls the three steps of a run.
         self.stages = tracing.RUN_STAGES
+        if self._route == "shared" and pool is None:
+            own = self.info.provider, self.info.options
+
+            def start(probe: bytes, pool: Pool) -> BridgeEngine:
+                return BridgeEngine(queue, probe, own, route, None, None, False, pool)
+
+            self._pool = sharing.open_pool(queue, info, self.info, start)
 
     def __del__(self) -> None:
         if "_model" in vars(self):
@@ -71,6 +86,11 @@ class BridgeEngine:
     def output_shapes(self, inputs: Mapping[str, Shape]) -> Mapping[str, Shape | None]:
         given = self._shapes.given(inputs)
         return {name: self._shapes.expected(name, given) for name in self.info.signature.outputs}
+
+    def empty(self, shape: Shape, dtype: DType) -> Tensor:
+        if self._pool:
+            return self._pool.empty(shape, dtype)
+        return empty(self._queue, shape, dtype, svm=self._route == "svm")
 
     def new_state(self, links: Links, initial: Mapping[str, NDArray[Any]]) -> StateValues:
         return StateValues(self._model, links, initial)
@@ -86,9 +106,15 @@ class BridgeEngine:
         if plan is None or plan.epoch != self._shapes.epoch:
             try:
                 plan = TransferPlan(
-                    self._queue, self._model, self._shapes, self._route, context.binding,
-                    context.staging, call,
-                )  # fmt: skip
+                    self._queue,
+                    self._model,
+                    self._shapes,
+                    self._route,
+                    self._pool,
+                    context.binding,
+                    context.staging,
+                    call,
+                )
             except BaseException:
                 self.idle.append(context)
                 raise

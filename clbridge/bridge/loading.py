@@ -142,9 +142,8 @@ def _start(
     failure, said = None, "ONNX Runtime would have used the CPU instead. Its log has the cause."
     with _lock(provider):
         try:
-            session = ort.InferenceSession(
-                str(model) if isinstance(model, Path) else model, options, chosen, enable_fallback=0
-            )
+            source = str(model) if isinstance(model, Path) else model
+            session = starting.create(provider, source, options, chosen)
             # If a provider fails to start, ONNX Runtime may only log that and use the CPU.
             if session.get_providers()[0] == provider.runtime_name:
                 starting.started(provider, placement.options | given)

@@ -13,9 +13,11 @@ from typing import Any, TypeAlias
 import pyopencl as cl
 
 from clbridge.bridge import accounting, routes
-from clbridge.bridge.binding import value_at
+from clbridge.bridge.binding import DeviceMemory, value_at
+from clbridge.bridge.shared.pool import Pool, block_of
 from clbridge.bridge.staging import Staging
 from clbridge.model.engine import Direction
+from clbridge.model.signature import ONNX_TYPES
 from clbridge.opencl import executor, memory, tracing
 from clbridge.opencl.binding import bound_copy
 from clbridge.opencl.queues import info_of
@@ -34,7 +36,7 @@ _first_byte: Any = ctypes.c_char.from_buffer
 
 
 class Operand:
-    """An input or output, as ONNX Runtime sees it in host memory."""
+    """An input or output, as ONNX Runtime sees it."""
 
     route: Any = "host"
     copied_bytes = driver_copied_bytes = 0
@@ -67,56 +69,27 @@ class NumpyInput(Operand):
 
 
 class DeviceOperand(Operand):
-    """An operand in OpenCL memory. Each step is None where this route has no need of it."""
+    """An operand in OpenCL memory. Each step is None where its route has no need of it."""
 
     def __init__(
-        self,
-        queue: cl.CommandQueue,
-        staging: Staging,
-        forced: routes.RouteChoice,
-        name: str,
-        direction: Direction,
-        index: int,
-        layout: Layout,
+        self, queue: cl.CommandQueue, name: str, direction: Direction, index: int, layout: Layout
     ) -> None:
         super().__init__(name, index, layout)
-        info, nbytes, inward = info_of(queue), layout.nbytes, direction == "input"
-        self.route = routes.choose(info, forced, name, direction, layout)
-        self._inward, self._transfers, self._maps = inward, False, False
+        self._queue, self._use, self._inward = queue, (direction, name), direction == "input"
+        self._flags = memory.READ if self._inward else memory.OVERWRITE
+        self._maps = False
         #: The open mapping, while there is one.
         self.mapping: Any = None
-        self._queue, self._scratch = queue, None
-        self._pending: cl.Event | None = None
-        if not nbytes:
+        self._scratch: Tensor | None = None
+        if not layout.nbytes:
             self.point_at(0)
-            return
 
-        # The host cannot read a HOST_NO_ACCESS buffer at all. So the device copies it into pinned
-        # memory, which is then mapped.
-        hidden = not routes.host_may_touch(layout.storage, direction)
-        if hidden or not layout.dense:
-            self._scratch = staging.scratch(
-                (direction, name), layout, host=hidden, svm=self.route == "svm"
-            )
-            self._slot = f"The {direction} {name!r}"
-            own, layout = TensorRef(self._slot, layout), tensor_layout(self._scratch)
-            ends = (TensorRef("packed", layout), own)[:: 1 if inward else -1]
-            self._packing = bound_copy(info, *ends)
-            self.copied_bytes += strided.copied_bytes(self._packing.plan, nbytes)
-        self._offset = layout.offset
-
-        if self.route == "staged" and not hidden:
-            self._pinned = staging.pinned((direction, name), nbytes)
-            self.point_at(address_of(self._pinned))
-            self._transfers = True
-            self.copied_bytes += nbytes
-            return
-        self.driver_copied_bytes = nbytes * accounting.map_copies(info, layout.storage)
-        if layout.storage.fine_grained:
-            self.point_at(layout.storage.origin + layout.offset)
-        else:
-            self._flags = memory.READ if inward else memory.OVERWRITE
-            self._maps = True
+    def _pack_into(self, scratch: Tensor) -> None:
+        """Have the model use ``scratch``, which a copy on the device fills or empties."""
+        self._scratch, self._slot = scratch, "The {} {!r}".format(*self._use)
+        ends = TensorRef("packed", tensor_layout(scratch)), TensorRef(self._slot, self.layout)
+        self._packing = bound_copy(info_of(self._queue), *ends[:: 1 if self._inward else -1])
+        self.copied_bytes += strided.copied_bytes(self._packing.plan, self.layout.nbytes)
 
     # The steps are properties because stored bound methods would form reference cycles. A dropped
     # session's memory would then wait for the garbage collector.
@@ -129,7 +102,7 @@ class DeviceOperand(Operand):
     @property
     def transfer(self) -> Step | None:
         """A transfer between the device and pinned memory."""
-        return None if not self._transfers else self._download if self._inward else self._upload
+        return None
 
     @property
     def map(self) -> Step | None:
@@ -141,6 +114,69 @@ class DeviceOperand(Operand):
     def _copy(self, operands: list[Any], wait: memory.Wait) -> cl.Event:
         slots = {self._slot: operands[self.index].base_data, "packed": self._dense_memory(operands)}
         return replay(self._queue, info_of(self._queue), self._packing, slots, wait)
+
+    def _map(self, operands: list[Any], wait: memory.Wait) -> cl.Event:
+        event = self._open(self._dense_memory(operands), wait)
+        if tracing.listeners:
+            tracing.command("map", self.layout.nbytes, event)
+        return event
+
+    def _open(self, data: Any, wait: memory.Wait) -> cl.Event:
+        """Set ``mapping`` and ``value``."""
+        raise NotImplementedError
+
+    def unmap(self, wait: memory.Wait) -> cl.Event:
+        mapping, self.mapping = self.mapping, None  # First: to release it twice would abort.
+        event: cl.Event = mapping.release(self._queue, wait)
+        if tracing.listeners:
+            tracing.command("unmap", self.layout.nbytes, event)
+        return event
+
+
+class HostOperand(DeviceOperand):
+    """The routes that pass through host memory."""
+
+    def __init__(
+        self,
+        queue: cl.CommandQueue,
+        staging: Staging,
+        forced: routes.RouteChoice,
+        name: str,
+        direction: Direction,
+        index: int,
+        layout: Layout,
+    ) -> None:
+        super().__init__(queue, name, direction, index, layout)
+        info, nbytes = info_of(queue), layout.nbytes
+        self.route, self._transfers = routes.choose(info, forced, name, direction, layout), False
+        self._pending: cl.Event | None = None
+        if not nbytes:
+            return
+
+        # The host cannot read a HOST_NO_ACCESS buffer at all. So the device copies it into pinned
+        # memory, which is then mapped.
+        hidden = not routes.host_may_touch(layout.storage, direction)
+        if hidden or not layout.dense:
+            scratch = staging.scratch(self._use, layout, host=hidden, svm=self.route == "svm")
+            self._pack_into(scratch)
+            layout = tensor_layout(scratch)
+        self._offset = layout.offset
+
+        if self.route == "staged" and not hidden:
+            self._pinned = staging.pinned(self._use, nbytes)
+            self.point_at(address_of(self._pinned))
+            self._transfers = True
+            self.copied_bytes += nbytes
+            return
+        self.driver_copied_bytes = nbytes * accounting.map_copies(info, layout.storage)
+        if layout.storage.fine_grained:
+            self.point_at(layout.storage.origin + layout.offset)
+        else:
+            self._maps = True
+
+    @property
+    def transfer(self) -> Step | None:
+        return None if not self._transfers else self._download if self._inward else self._upload
 
     # A transfer's event is kept because dropping it would wait for the transfer.
 
@@ -154,25 +190,44 @@ class DeviceOperand(Operand):
         self._pending = memory.write(self._queue, target, self._offset, self._pinned, wait)
         return self._pending
 
-    def _map(self, operands: list[Any], wait: memory.Wait) -> cl.Event:
+    def _open(self, data: Any, wait: memory.Wait) -> cl.Event:
         view, event, self.mapping = memory.map_range(
-            self._queue,
-            self._dense_memory(operands),
-            self._flags,
-            self._offset,
-            self.layout.nbytes,
-            wait,
+            self._queue, data, self._flags, self._offset, self.layout.nbytes, wait
         )
         self.point_at(_addressof(_first_byte(view)))
-        if tracing.listeners:
-            tracing.command("map", self.layout.nbytes, event)
         return event
 
-    def unmap(self, wait: memory.Wait) -> cl.Event:
-        mapping, self.mapping = self.mapping, None  # First: to release it twice would abort.
-        event: cl.Event = mapping.release(self._queue, wait)
-        if tracing.listeners:
-            tracing.command("unmap", self.layout.nbytes, event)
+
+class SharedOperand(DeviceOperand):
+    """The shared route. ``device`` is DirectML's, as ONNX Runtime knows it."""
+
+    route = "shared"
+
+    def __init__(
+        self,
+        queue: cl.CommandQueue,
+        staging: Staging,
+        pool: Pool,
+        device: Any,
+        name: str,
+        direction: Direction,
+        index: int,
+        layout: Layout,
+        copy: bool = False,
+    ) -> None:
+        super().__init__(queue, name, direction, index, layout)
+        self._form = device, ONNX_TYPES[layout.dtype.name], layout.shape
+        if layout.nbytes:
+            # DirectML binds a buffer only from its first byte, and may clear all of an output's.
+            copy |= direction == "output" and routes.is_part(layout)
+            if copy or layout.storage.shared != pool.identity or layout.offset or not layout.dense:
+                self._pack_into(staging.shared(self._use, layout, pool))
+            self._maps, self.driver_copied_bytes = True, layout.nbytes * pool.driver_copies
+
+    def _open(self, data: Any, wait: memory.Wait) -> cl.Event:
+        block = block_of(data)
+        event, self.mapping = block.hand_over(self._queue, self._flags, self.layout.nbytes, wait)
+        self.value = DeviceMemory(*self._form, block.allocation)
         return event
 
 

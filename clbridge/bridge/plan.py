@@ -11,10 +11,19 @@ import numpy as np
 import pyopencl as cl
 
 from clbridge.bridge import accounting, routes
-from clbridge.bridge.binding import Binding, Named
+from clbridge.bridge.binding import Binding, Named, devices_of
 from clbridge.bridge.loading import RuntimeModel
-from clbridge.bridge.operands import DeviceOperand, NumpyInput, Operand, Step, store
+from clbridge.bridge.operands import (
+    DeviceOperand,
+    HostOperand,
+    NumpyInput,
+    Operand,
+    SharedOperand,
+    Step,
+    store,
+)
 from clbridge.bridge.shapes import OutputShapes
+from clbridge.bridge.shared.pool import Pool
 from clbridge.bridge.staging import Staging
 from clbridge.bridge.state import StateValues
 from clbridge.errors import BridgeError
@@ -51,11 +60,16 @@ class TransferPlan:
         model: RuntimeModel,
         shapes: OutputShapes,
         route: routes.RouteChoice,
+        pool: Pool | None,
         binding: Binding,
         staging: Staging,
         call: Call,
     ) -> None:
         self._queue, self._in_order, self._route = queue, info_of(queue).in_order, route
+        self._pool, self._devices = pool, {}
+        if pool:  # A tensor that a node on the CPU reads or makes is better off on the host.
+            self._route = "auto"
+            self._devices = {d: devices_of(model, d) for d in ("input", "output")}
         self._model, self._shapes, self._binding, self._staging = model, shapes, binding, staging
         self.epoch, self._given = shapes.epoch, len(call.inputs) + len(call.out)
         self._input_shapes = shapes.given({name: t.shape for name, t in call.inputs.items()})
@@ -109,8 +123,15 @@ class TransferPlan:
             return NumpyInput(self._staging, name, index, layout, copied)
         # The source of a stream may go on to write the next slot of a ring buffer.
         copied |= call.overlapped and layout.dense and routes.is_part(layout)
-        route = "staged" if copied else self._route
-        return DeviceOperand(self._queue, self._staging, route, name, "input", index, layout)
+        return self._operand(name, "input", index, layout, copied)
+
+    def _operand(
+        self, name: str, direction: Direction, index: int, layout: Layout, copy: bool = False
+    ) -> DeviceOperand:
+        place = name, direction, index, layout
+        if self._pool and (device := self._devices[direction].get(name)):
+            return SharedOperand(self._queue, self._staging, self._pool, device, *place, copy)
+        return HostOperand(self._queue, self._staging, "staged" if copy else self._route, *place)
 
     def _plan_outputs(self, call: Call) -> None:
         info, shapes, svm = info_of(self._queue), self._shapes, self._route == "svm"
@@ -129,19 +150,20 @@ class TransferPlan:
                 continue
             index = self._results[name] = positions.get(name, self._given + len(self._new))
             layout, bound = call.out.get(name), None
+            shared = self._pool.identity if self._pool and name in self._devices["output"] else 0
             if layout is not None:
                 routes.choose(info, self._route, name, "output", layout)
             elif (shape := shapes.expected(name, self._input_shapes)) is not None:
-                layout = new_layout(shape, declared.dtype, flags, svm=svm, fine_grained=fine)
+                layout = new_layout(
+                    shape, declared.dtype, flags, svm=svm, fine_grained=fine, shared=shared
+                )
 
             if layout is not None and name in inputs:
                 self._forwarded.append((name, inputs[name], index))
-            elif layout is None or not shapes.bindable(name, layout.shape):
+            elif layout is None or not shapes.bindable(name, layout.shape, bool(shared)):
                 self._loose[name] = layout = None
             else:
-                bound = DeviceOperand(
-                    self._queue, self._staging, self._route, name, "output", index, layout
-                )
+                bound = self._operand(name, "output", index, layout)
                 self._outputs.append(bound)
             if name not in positions:
                 self._new.append((layout, bound))
@@ -234,7 +256,9 @@ class TransferPlan:
     def _allocate(self, operands: list[Any]) -> None:
         for layout, bound in self._new:
             tensor = None
-            if layout is not None:
+            if layout is not None and self._pool and layout.storage.shared:
+                tensor = self._pool.empty(layout.shape, layout.dtype)
+            elif layout is not None:
                 tensor = empty(self._queue, layout.shape, layout.dtype, svm=layout.storage.svm)
                 if bound is not None and layout.storage.fine_grained and layout.nbytes:
                     bound.point_at(tensor_layout(tensor).storage.origin)

@@ -17,11 +17,11 @@ from clbridge.plans.layout import (
     Storage,
 )
 
-RouteChoice: TypeAlias = Literal["auto", "mapped", "staged", "svm"]
+RouteChoice: TypeAlias = Literal["auto", "mapped", "staged", "svm", "shared"]
 
 
 def checked_route(info: QueueInfo, route: str) -> RouteChoice:
-    checked: RouteChoice = choice("route", route, ("auto", "mapped", "staged", "svm"))
+    checked: RouteChoice = choice("route", route, ("auto", "mapped", "staged", "svm", "shared"))
     if checked == "svm" and not info.svm:
         raise BridgeError(
             f"{info.device.name.strip()} has no shared virtual memory. Use route='auto'."
@@ -39,7 +39,7 @@ def choose(
     storage, label = layout.storage, f"The {direction} {name!r}"
     if direction == "output" and storage.flags & IMMUTABLE == IMMUTABLE:
         raise ValueError(f"{label} is in read-only memory. Pass a writable buffer as out.")
-    if forced == "staged" or (forced != "auto" and not layout.nbytes):
+    if forced in ("staged", "shared") or (forced != "auto" and not layout.nbytes):
         return forced
     if storage.svm:
         return "svm"

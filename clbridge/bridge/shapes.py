@@ -68,10 +68,10 @@ class OutputShapes:
             return None
         return inputs.seen[name] if name in inputs.seen else fixed(self.declared(name, inputs))
 
-    def bindable(self, name: str, shape: Shape) -> bool:
+    def bindable(self, name: str, shape: Shape, shared: bool) -> bool:
         """Whether memory of this shape is safe to bind, because a wrong shape would be noticed."""
         dims = self._outputs[name].shape
-        if self._on_host:
+        if self._on_host or shared:
             # ONNX Runtime refuses to bind a shape that contradicts the model, even the true one.
             return admits(dims, shape)
         # A download from a device may fill memory of the wrong shape without any error.

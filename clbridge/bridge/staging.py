@@ -9,6 +9,7 @@ import numpy as np
 import pyopencl as cl
 from numpy.typing import NDArray
 
+from clbridge.bridge.shared.pool import Pool
 from clbridge.opencl import memory
 from clbridge.opencl.queues import info_of
 from clbridge.opencl.tensor import Tensor, assemble, empty
@@ -47,6 +48,13 @@ class Staging:
             return assemble(self._queue, buffer, (nbytes,), np.dtype(np.uint8))
 
         block = self._block((use, host, svm), like.nbytes, make)
+        return wrap(self._queue, block, like.shape, like.dtype)
+
+    def shared(self, use: Hashable, like: Layout, pool: Pool) -> Tensor:
+        """The same, in a buffer that DirectML can use."""
+        block = self._block(
+            (use, "shared"), like.nbytes, lambda n: pool.empty((n,), np.dtype("u1"))
+        )
         return wrap(self._queue, block, like.shape, like.dtype)
 
     def _block(self, key: Hashable, nbytes: int, make: Callable[[int], Any]) -> Any:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import functools
 import importlib.util
 import io
 import os
@@ -16,6 +17,7 @@ from typing import Any
 import numpy as np
 
 from clbridge.bridge import plugins
+from clbridge.bridge.anchors import anchored
 from clbridge.errors import BridgeError
 from clbridge.hardware import runtime
 from clbridge.hardware.placement import Placement
@@ -62,6 +64,14 @@ def attach(placement: Placement, given: Settings, options: Any) -> list[Any] | N
     if provider.fallback:
         chosen.append((provider.fallback.runtime_name, _selection(provider, settings)))
     return chosen
+
+
+def create(provider: Provider, model: str | bytes, options: Any, chosen: list[Any] | None) -> Any:
+    """Start an ``InferenceSession``. ``chosen`` is what ``attach`` returned."""
+    start = functools.partial(
+        onnxruntime().InferenceSession, model, options, chosen, enable_fallback=0
+    )
+    return anchored(start, chosen) if provider is DIRECTML and chosen else start()
 
 
 def started(provider: Provider, settings: Settings) -> None:
@@ -124,7 +134,7 @@ def failure_to_start(placement: Placement, given: Settings) -> str | None:
         try:
             options = ort.SessionOptions()
             chosen = attach(placement, given, options)
-            session = ort.InferenceSession(probe, options, chosen, enable_fallback=0)
+            session = create(provider, probe, options, chosen)
             if session.get_providers()[0] == provider.runtime_name:
                 if provider.loads_late:
                     session.run(None, {"x": picture, "w": picture})

@@ -11,7 +11,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from clbridge.bridge.binding import device_of, download, value_at
+from clbridge.bridge.binding import devices_of, download, value_at
 from clbridge.bridge.loading import RuntimeModel
 from clbridge.model.engine import Direction, Links, Transfer
 from clbridge.plans.layout import address_of, bytes_at
@@ -31,8 +31,9 @@ class StateValues:
         self, model: RuntimeModel, links: Links, initial: Mapping[str, NDArray[Any]]
     ) -> None:
         self._model, self._links, self._initial = model, links, initial
+        devices = devices_of(model, "output")
         #: The device on which each output is to stay, or None for the host.
-        self.outputs = {output: device_of(model, output) for _, output in links}
+        self.outputs = {output: devices.get(output) for _, output in links}
         self.lock = threading.RLock()
         #: The values, in the order of the links. A run replaces the whole list, and never modifies
         #: a value.

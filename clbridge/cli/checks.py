@@ -17,6 +17,7 @@ from numpy.typing import NDArray
 
 import clbridge as cb
 from clbridge.bridge import starting
+from clbridge.bridge.shared import starting as sharing
 from clbridge.cli import devices, families
 from clbridge.errors import MatrixUnitWarning
 from clbridge.hardware import from_opencl, providers, runtime
@@ -24,7 +25,6 @@ from clbridge.hardware.placement import Placement
 from clbridge.model import probes
 from clbridge.opencl.profiles import profile_of
 from clbridge.opencl.queues import info_of
-from clbridge.opencl.tensor import empty
 
 #: This marks the verdict's line, because drivers print to standard output too.
 MARK = "clbridge-verdict "
@@ -84,22 +84,28 @@ def _model(queue: cl.CommandQueue, request: dict[str, Any]) -> str:
     name, settings, route = request["provider"], request.get("options", {}), request["route"]
     if route == "svm" and not info_of(queue).svm:
         raise _Skipped("The device has no shared virtual memory.")
+    if route == "shared" and (why := sharing.obstacle(queue.device, info_of(queue).unified)):
+        raise _Skipped(why)
     provider = providers.resolve(name)[0]
     if provider and provider is not providers.CPU:
         why = starting.failure_to_start(Placement(provider, {}, ""), settings)
         if why:
             # A wheel offers TensorRT whether or not its user has any use for it.
             raise (cb.BridgeError if provider.auto or request.get("named") else _Skipped)(why)
+    try:
+        carrier = cb.Session(
+            queue, probes.accumulator_model(), provider=(name, settings), route=route
+        )
+    except cb.BridgeError as error:
+        # The shared route is off until it is named, so its refusal harms nobody.
+        raise (_Warning if route == "shared" else cb.BridgeError)(str(error)) from error
     random, faults, on_cpu = np.random.default_rng(0), [], []
     for operator, shapes in _MODELS.items():
         model = probes.operator_model(operator, *shapes)
         plain = runtime.onnxruntime().InferenceSession(model, None, [providers.CPU.runtime_name])
         try:
             session = cb.Session(queue, model, provider=(name, settings), route=route)
-            tensors = {
-                info.name: empty(queue, shape, info.dtype, svm=route == "svm")
-                for info, shape in zip(session.inputs, shapes, strict=False)
-            }
+            tensors = {info.name: session.empty(info.name) for info in session.inputs}
             for _ in range(2):  # A provider could keep the first run's inputs.
                 # Small whole numbers give exact sums at any precision, float16 included.
                 values = {
@@ -115,9 +121,7 @@ def _model(queue: cl.CommandQueue, request: dict[str, Any]) -> str:
         except cb.BridgeError as error:
             faults.append(f"{operator}: {error}")
     try:
-        faults += _carrying(
-            cb.Session(queue, probes.accumulator_model(), provider=(name, settings))
-        )
+        faults += _carrying(carrier)
     except cb.BridgeError as error:
         faults.append(f"State: {error}")
     if faults or len(on_cpu) == len(_MODELS):

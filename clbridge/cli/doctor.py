@@ -102,7 +102,8 @@ def _plan(found: dict[str, Any]) -> Iterator[tuple[str, list[dict[str, Any]]]]:
             requests += [
                 {"check": "model", "provider": name, "options": settings, "on": on, "route": route}
                 for name, settings, on in runs
-                for route in ("mapped", "staged", "svm")
+                for route in ("mapped", "staged", "svm", "shared")
+                if route != "shared" or name == providers.DIRECTML.name
             ]
             opencl = {"check": "families", "provider": "opencl", "options": {}}
             requests.append(opencl | {"families": [*families.FAMILIES]})

@@ -25,10 +25,8 @@ from clbridge.model.engine import Call, EngineInfo, Links, Transfer
 from clbridge.model.signature import fixed
 from clbridge.model.source import ModelSource, path_or_bytes
 from clbridge.opencl import queues
-from clbridge.opencl.tensor import Tensor
-from clbridge.plans.layout import (
-    Shape,
-)
+from clbridge.opencl.tensor import Tensor, empty
+from clbridge.plans.layout import DType, Shape
 
 _CHOICES = {
     "kernels": ("auto", "cpu", "gpu"),
@@ -57,6 +55,11 @@ class OpenCLEngine:
         self._settings = _checked(settings)
         seconds = time_limit(settings.get("tune"))
         route, content = checked_route(self.queue_info, route), path_or_bytes(source)
+        if route == "shared":
+            raise ValueError(
+                "route='shared' is for provider='directml'. The opencl provider works in your "
+                "buffers as they are, so leave route out."
+            )
         runtime.onnxruntime()
         loading.check_options(options)
         model = graph.load(content, dims)
@@ -111,6 +114,9 @@ class OpenCLEngine:
 
     def output_shapes(self, inputs: Mapping[str, Shape]) -> Mapping[str, Shape | None]:
         return self.planner.output_shapes(inputs)
+
+    def empty(self, shape: Shape, dtype: DType) -> Tensor:
+        return empty(self.queue, shape, dtype, svm=self.svm)
 
     def new_state(self, links: Links, initial: Mapping[str, NDArray[Any]]) -> DeviceState:
         try:

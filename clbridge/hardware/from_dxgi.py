@@ -2,21 +2,23 @@
 
 from __future__ import annotations
 
+import contextlib
 import ctypes
 import itertools
 import sys
-import uuid
 from collections.abc import Iterator
 from ctypes import byref, c_int32, c_size_t, c_uint32, c_void_p
 from typing import Any
 
+from clbridge.errors import BridgeError
+from clbridge.hardware.com import QUERY_INTERFACE, RELEASE, call, interface_id
 from clbridge.hardware.reports import DeviceReport, PciAddress, is_software, vendor_of
 
-_FACTORY1 = uuid.UUID("770aae78-f26f-4dba-a829-253c83d1b387").bytes_le
-_FACTORY6 = uuid.UUID("c1b6694f-ff09-44a9-b03c-77900a0a1d17").bytes_le
-_ADAPTER1 = uuid.UUID("29038f61-3839-4626-91fd-086879011a05").bytes_le
+_FACTORY1 = interface_id("770aae78-f26f-4dba-a829-253c83d1b387")
+_FACTORY6 = interface_id("c1b6694f-ff09-44a9-b03c-77900a0a1d17")
+_ADAPTER1 = interface_id("29038f61-3839-4626-91fd-086879011a05")
 # These are indices in the COM interfaces' method tables.
-_QUERY_INTERFACE, _RELEASE, _GET_DESC1, _ENUM_ADAPTERS1, _ENUM_BY_PREFERENCE = 0, 2, 10, 12, 29
+_GET_DESC1, _ENUM_ADAPTERS1, _ENUM_BY_PREFERENCE = 10, 12, 29
 _SOFTWARE_FLAG, _HIGH_PERFORMANCE, _ADAPTER_ADDRESS, _ADAPTER_TYPE = 2, 2, 6, 15
 _HYBRID_DISCRETE, _HYBRID_INTEGRATED, _INDIRECT_DISPLAY = 1 << 4, 1 << 5, 1 << 6
 
@@ -59,12 +61,12 @@ def adapters(dxgi: Any, gdi: Any) -> list[DeviceReport]:
         return []
     try:
         found = list(_described(factory, _ENUM_ADAPTERS1))
-        if _call(factory, _QUERY_INTERFACE, _FACTORY6, byref(newer)) >= 0:
+        if call(factory, QUERY_INTERFACE, _FACTORY6, byref(newer)) >= 0:
             by_speed = _described(newer, _ENUM_BY_PREFERENCE, _HIGH_PERFORMANCE, _ADAPTER1)
             ranks = [_luid(description) for _, description in by_speed]
-            _call(newer, _RELEASE)
+            call(newer, RELEASE)
     finally:
-        _call(factory, _RELEASE)
+        call(factory, RELEASE)
     return [_report(gdi, number, description, ranks) for number, description in found]
 
 
@@ -93,11 +95,20 @@ def _report(gdi: Any, number: int, facts: _Description, ranks: list[int]) -> Dev
     )
 
 
-def _call(interface: c_void_p, method: int, *arguments: Any) -> int:
-    table = ctypes.cast(interface, ctypes.POINTER(ctypes.POINTER(c_void_p)))[0]
-    types = (c_uint32 if isinstance(argument, int) else c_void_p for argument in arguments)
-    status: int = ctypes.CFUNCTYPE(c_int32, c_void_p, *types)(table[method])(interface, *arguments)
-    return status
+@contextlib.contextmanager
+def opened(dxgi: Any, number: int) -> Iterator[tuple[c_void_p, int]]:
+    """Yield the adapter that is DirectML's ``device_id``, and its LUID."""
+    factory, adapter, description = c_void_p(), c_void_p(), _Description()
+    if dxgi.CreateDXGIFactory1(_FACTORY1, byref(factory)) >= 0:
+        call(factory, _ENUM_ADAPTERS1, number, byref(adapter))
+        call(factory, RELEASE)
+    if not adapter:
+        raise BridgeError(f"Windows has no adapter {number}.")
+    try:
+        call(adapter, _GET_DESC1, byref(description))
+        yield adapter, _luid(description)
+    finally:
+        call(adapter, RELEASE)
 
 
 def _described(
@@ -105,10 +116,10 @@ def _described(
 ) -> Iterator[tuple[int, _Description]]:
     for number in itertools.count():
         adapter, description = c_void_p(), _Description()
-        if _call(factory, method, number, *arguments, byref(adapter)) < 0:
+        if call(factory, method, number, *arguments, byref(adapter)) < 0:
             return
-        status = _call(adapter, _GET_DESC1, byref(description))
-        _call(adapter, _RELEASE)
+        status = call(adapter, _GET_DESC1, byref(description))
+        call(adapter, RELEASE)
         if status >= 0:
             yield number, description
 

@@ -11,9 +11,9 @@ from numpy.typing import NDArray
 
 from clbridge.model.signature import Signature
 from clbridge.opencl.tensor import Tensor
-from clbridge.plans.layout import Layout, Shape
+from clbridge.plans.layout import DType, Layout, Shape
 
-Route: TypeAlias = Literal["mapped", "staged", "svm"]
+Route: TypeAlias = Literal["mapped", "staged", "svm", "shared"]
 Direction: TypeAlias = Literal["input", "output"]
 #: Each state input, with the output that feeds it in the next run.
 Links: TypeAlias = tuple[tuple[str, str], ...]
@@ -41,11 +41,12 @@ class Transfer:
     Attributes:
         name: The tensor's name in the model.
         route: ``"mapped"``, ``"staged"`` or ``"svm"`` for a tensor that went between OpenCL memory
-            and the host. It is ``"host"`` for a NumPy input, ``"state"`` for a recurrent value, and
-            ``"device"`` for a tensor that stayed on the device.
+            and the host. It is ``"shared"`` for a buffer that DirectML used in place, ``"host"``
+            for a NumPy input, ``"state"`` for a recurrent value, and ``"device"`` for a tensor that
+            stayed on the device.
         nbytes: The tensor's size in bytes.
-        copied_bytes: The bytes that clbridge copied, to transfer the tensor or to make it
-            contiguous.
+        copied_bytes: The bytes that clbridge copied, to transfer the tensor, to make it
+            contiguous, or to put it in a shared buffer.
         driver_copied_bytes: The bytes that the OpenCL driver copied to map the tensor. OpenCL does
             not report this, so a copy is assumed unless the driver is known to make none.
         provider_copied_bytes: The bytes that the provider copied between the host and its own
@@ -139,6 +140,9 @@ class Engine(Protocol):
 
     def output_shapes(self, inputs: Mapping[str, Shape]) -> Mapping[str, Shape | None]:
         """The shape that each output will have, where that is known before a run."""
+
+    def empty(self, shape: Shape, dtype: DType) -> Tensor:
+        """A dense tensor in the kind of memory that costs a run least."""
 
     def new_state(self, links: Links, initial: Mapping[str, NDArray[Any]]) -> CarriedValues:
         """Create the values of one sequence, which ``run`` and ``start`` take as ``state``."""

@@ -9,6 +9,7 @@ import platform
 import sys
 import threading
 from pathlib import Path
+from typing import Any
 
 import pyopencl as cl
 
@@ -63,13 +64,19 @@ def hides_buffers_from_host(device: cl.Device) -> bool:
     return int.from_bytes(query(device, _IP_VERSION_INTEL, 4) or b"", "little") >= _METEOR_LAKE
 
 
+def dispatch_table(device: cl.Device) -> Any:
+    """The driver's own functions, whose addresses are in a table at the start of each object.
+
+    Calling them avoids the loader, of which pyopencl's wheels hold a private copy.
+    """
+    return ctypes.POINTER(ctypes.c_void_p).from_address(device.int_ptr)
+
+
 def query(device: cl.Device, name: int, size: int) -> bytes | None:
     """The result of ``clGetDeviceInfo``, or None if the driver does not support the query."""
     if "cl_khr_icd" not in device.platform.extensions:
         return None
-    # An ICD's object starts with its dispatch table. Calling through that table avoids the loader,
-    # of which pyopencl's wheels hold a private copy.
-    table = ctypes.POINTER(ctypes.c_void_p).from_address(device.int_ptr)
+    table = dispatch_table(device)
     reply, length = ctypes.create_string_buffer(size), ctypes.c_size_t()
     status = _GetInfo(table[_GET_DEVICE_INFO])(device.int_ptr, name, size, reply, length)
     return reply.raw[: length.value] if status == 0 else None

@@ -10,7 +10,7 @@ import threading
 import time
 import weakref
 from collections.abc import Iterable
-from typing import Any, Literal, TypeAlias
+from typing import Any, Literal, Protocol, TypeAlias
 
 import pyopencl as cl
 
@@ -30,8 +30,16 @@ MAX_PLANS = 512
 # ``cl.enqueue_marker`` without its check for OpenCL 1.1, which is a quarter of the call.
 _enqueue_marker = getattr(cl._cl, "_enqueue_marker_with_wait_list", cl.enqueue_marker)
 
+
+class Pending(Protocol):
+    """An event, or anything else that ends as one does."""
+
+    @property
+    def command_execution_status(self) -> int: ...
+
+
 #: What commands that may still be running need. Later calls let go of it.
-held: collections.deque[tuple[cl.Event, object]] = collections.deque()
+held: collections.deque[tuple[Pending, object]] = collections.deque()
 
 
 class Scratch:

@@ -47,6 +47,11 @@ def describe_new(buffer: cl.Buffer, context: int, size: int, flags: int) -> None
     notes["_clbridge"] = storage_of(context, size, flags, name.number, 0, *[False] * 4)
 
 
+def assign(buffer: cl.Buffer, storage: Storage) -> None:
+    """Set what ``describe`` gives for this Python object."""
+    buffer.__dict__["_clbridge"] = storage
+
+
 def _query(memory: cl.MemoryObjectHolder, notes: dict[str, Any]) -> Storage:
     buffer: Any = memory
     flags, borrowed = int(buffer.flags), not isinstance(buffer, cl.Buffer)

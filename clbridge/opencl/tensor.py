@@ -210,7 +210,10 @@ class Tensor(Array):
     ) -> None:
         """Write ``ary`` to a contiguous tensor, after its events and its queue's earlier work."""
         queue, layout = self._checked(queue)
-        if not (layout.dense and layout.nbytes and ary.flags.c_contiguous):
+        if not layout.nbytes:
+            self._check_like(ary)
+            return
+        if not (layout.dense and ary.flags.c_contiguous):
             super().set(ary, queue, async_)
             if self.events:
                 queues.hold(self.events[-1], ary)

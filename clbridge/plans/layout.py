@@ -55,6 +55,8 @@ class Storage:
     #: release of an ordinary buffer until its commands are done.
     borrowed: bool
     sub_buffer: bool = False
+    #: The Direct3D 12 device that can use this memory too, or 0.
+    shared: int = 0
 
 
 storage_of = functools.lru_cache(maxsize=1024)(Storage)
@@ -158,11 +160,17 @@ def dense_layout(storage: Storage, shape: Shape, dtype: DType) -> Layout:
 
 
 def new_layout(
-    shape: Shape, dtype: DType, flags: int = 0, *, svm: bool = False, fine_grained: bool = False
+    shape: Shape,
+    dtype: DType,
+    flags: int = 0,
+    *,
+    svm: bool = False,
+    fine_grained: bool = False,
+    shared: int = 0,
 ) -> Layout:
     """The layout of a dense tensor whose memory is allocated later."""
     nbytes = math.prod(shape) * dtype.itemsize
-    storage = storage_of(0, nbytes, flags, _NEW_SPACE, 0, svm, fine_grained, svm)
+    storage = storage_of(0, nbytes, flags, _NEW_SPACE, 0, svm, fine_grained, svm, False, shared)
     return dense_layout(storage, shape, dtype)
 
 

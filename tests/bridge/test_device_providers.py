@@ -193,3 +193,15 @@ def test_cuda_without_its_libraries_names_one(queue):
             cb.BridgeError, match=r"did not start.*(libcu|CUDA failure).*cuda,cudnn"
         ):
             cb.Session(queue, unary("Neg"), provider=name)
+
+
+def test_a_directml_session_outlives_newer_ones(queue, directml):
+    """NonZero needs temporary memory, which ONNX Runtime takes from the newest session."""
+    old = cb.Session(queue, model(NONZERO), provider=directml)
+    cb.Session(queue, unary("Neg"), provider=directml)
+    gc.collect()
+    assert old.run(np.float32([1, 0, 1]))["y"].get().tolist() == [[0, 2]]
+    with pytest.raises(cb.BridgeError):
+        cb.Session(queue, unary("Abs", "bfloat16[2]"), provider=directml)
+    gc.collect()
+    assert old.run(np.float32([0, 1, 0]))["y"].get().tolist() == [[1]]

@@ -94,7 +94,11 @@ def test_every_device_provider_and_route_is_planned():
     assert [doctor._label(request) for request in requests] == [
         "kernels",
         "auto",
-        *(f"{run}, {route}" for run in runs for route in ("mapped", "staged", "svm")),
+        *(
+            f"{run}, {route}"
+            for run in runs
+            for route in ["mapped", "staged", "svm"] + ["shared"] * ("directml" in run)
+        ),
         "opencl, every family",
         "opencl, nvidia matrix unit",
     ]

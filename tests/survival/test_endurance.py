@@ -1,17 +1,15 @@
 """Memory, handles and threads stay flat. ``pytest -m long -s`` runs the long forms."""
 
-import ctypes
 import gc
-import platform
 import sys
 import threading
 from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
-import psutil
 import pytest
 
 import clbridge as cb
+from tests.support.leaks import MEGABYTE, check_flat, resident
 from tests.support.memory import buffer_of, tensor_of
 from tests.support.models import model
 
@@ -24,7 +22,6 @@ DETECTOR = model("""(float[1, 3, 16, 16] x) => (float[1, 6, 128] head, int64[4, 
     head = Reshape(x, shape)  above = Greater(x, level)  bright = NonZero(above) }""")
 SPEC = cb.PreprocessSpec(16, 16, scale=1)
 FORMAT = cb.FrameFormat("nv12", 64, 48, matrix="bt709", range="full")
-MEGABYTE = 1 << 20
 
 
 def forms(short, long):
@@ -33,39 +30,6 @@ def forms(short, long):
 
 def grey(queue, level):
     return buffer_of(queue, np.repeat(np.uint8([level, 128]), [64 * 48, 64 * 24]))
-
-
-def resident():
-    if platform.libc_ver()[0] == "glibc":  # It keeps freed memory, by the hundred megabytes.
-        ctypes.CDLL(None).malloc_trim(0)
-    return psutil.Process().memory_info().rss
-
-
-def usage(queue):
-    queue.finish()
-    gc.collect()
-    process = psutil.Process()
-    return {
-        "bytes": resident(),
-        "handles": process.num_handles() if sys.platform == "win32" else process.num_fds(),
-        "threads": process.num_threads(),
-        "objects": len(gc.get_objects()),
-        # On PoCL, every buffer, event and queue holds a reference to its context.
-        "context references": queue.context.reference_count,
-        "queue references": queue.reference_count,
-    }
-
-
-def check_flat(queue, work, count):
-    """As many rounds go before, up to 1,000, in which the bounded caches fill."""
-    work(min(count, 1_000))
-    before = usage(queue)
-    work(count)
-    growth = {name: value - before[name] for name, value in usage(queue).items()}
-    print(f"\n{count:,}: {growth}")
-    assert growth.pop("bytes") < 8 * MEGABYTE
-    assert growth.pop("objects") < 500
-    assert max(growth.values()) <= 2, growth
 
 
 @pytest.mark.sweep

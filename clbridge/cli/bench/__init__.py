@@ -182,11 +182,16 @@ def _time_model(
     recommendation = advice.recommend(case, found.reports, options.model, dict(options.dim))
     show(f"\n{tables.of_providers(case, found.reports, reference)}")
     show(f"\n{tables.of_recommendation(recommendation)}")
+    keywords: dict[str, object] = {"dims": dict(options.dim)} if options.dim else {}
     if unit := found.try_unit(seconds * _PROFILE_SHARE):
         show("\n" + "\n".join(report.lines(f"The card's {unit.unit} matrix unit: {unit.detail}")))
         if unit.options:
-            keywords = {"dims": dict(options.dim)} if options.dim else {}
             show(f"  {advice.python_line(options.model, ('opencl', unit.options), keywords)}")
+    if shared := found.try_shared_route(seconds * _PROFILE_SHARE):
+        show("\n" + "\n".join(report.lines(f"DirectML's shared route: {shared.detail}")))
+        if shared.recommended:
+            choice = found.report("directml").choice
+            show(f"  {advice.python_line(options.model, choice, {'route': 'shared'} | keywords)}")
 
     def traced() -> list[tuple[cb.Session, Source]]:
         also = [opencl] if options.layers and opencl.way and opencl is not found.chosen else []
@@ -201,6 +206,7 @@ def _time_model(
         "providers": found.reports,
         "recommendation": recommendation,
         "matrix_unit": unit,
+        "shared_route": shared,
         "layers": profile,
     }
     return _Findings(setting, [case], facts, traced, profile if profile and options.layers else ())

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import itertools
 import time
 from collections.abc import Callable, Mapping
@@ -16,7 +17,7 @@ from clbridge.bridge.loading import RuntimeModel
 from clbridge.cli.bench import baseline, plain
 from clbridge.cli.bench.results import INWARD, MODEL, OUTWARD, PREPARE
 from clbridge.cli.bench.source import Source
-from clbridge.cli.compare.inputs import Values, on_device
+from clbridge.cli.compare.inputs import Values, in_session, on_device
 from clbridge.frames.tensor_format import normalisation
 from clbridge.opencl import memory, tracing
 
@@ -101,37 +102,36 @@ def plain_ways(queue: cl.CommandQueue, model: RuntimeModel, source: Source) -> t
     )
 
 
-def session_way(
-    queue: cl.CommandQueue, session: cb.Session, source: Source, *, svm: bool = False
-) -> Rival:
-    inputs = on_device(queue, source.values, svm)
+def session_way(queue: cl.CommandQueue, session: cb.Session, source: Source) -> Rival:
+    inputs = in_session(session, source.values)
     out = session.run(source(inputs))
     # On the opencl provider, whatever crosses to the host does so in the middle of the model.
     bridged = session.provider != "opencl"
 
     def call() -> list[float]:
-        marks = [_now()]
-        if source.spec:
-            source(inputs)
-            queue.finish()
-            marks.append(_now())
-        if bridged:
-            with tracing.recording() as trace:
-                session.run(inputs, out=out)
-            marks += trace.runs[0]
-        else:
+        with cb.measure() if bridged else contextlib.nullcontext() as cost:
+            marks = [_now()]
+            if source.spec:
+                source(inputs)
+                queue.finish()
+                marks.append(_now())
             session.run(inputs, out=out)
-        queue.finish()
-        return _laps([*marks, _now()])
+            queue.finish()
+            end = _now()
+        if cost:  # The way back also has the wait for its transfers.
+            stages = cost.stages
+            for stage in (tracing.INWARD, tracing.MODEL):
+                marks.append(marks[-1] + (stages[stage].seconds or 0))
+        return _laps([*marks, end])
 
-    call()  # With ``out``, the transfers can differ from those of the first run.
-    moved = {INWARD: 0, MODEL: 0, OUTWARD: 0}
-    for transfer in session.transfers:
-        stage = INWARD if transfer.direction == "input" else OUTWARD
-        moved[stage] += transfer.copied_bytes + transfer.driver_copied_bytes
-        moved[MODEL] += transfer.provider_copied_bytes
+    with cb.measure() as cost:  # With ``out``, the transfers can differ from the first run's.
+        session.run(inputs, out=out)
     copied = {PREPARE: 0} if source.spec else {}
-    copied |= moved if bridged else {MODEL: sum(moved.values())}
+    if bridged:
+        moved = (cost.stages[stage].nbytes for stage in tracing.RUN_STAGES)
+        copied |= dict(zip((INWARD, MODEL, OUTWARD), moved, strict=True))
+    else:
+        copied[MODEL] = cost.copied_bytes
     return Rival(
         session.provider, call, copied, lambda: {n: t.get() for n, t in inputs.items()}, out
     )

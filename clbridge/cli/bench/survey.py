@@ -10,22 +10,25 @@ import warnings
 from collections.abc import Iterator
 from typing import Any
 
+import numpy as np
 import pyopencl as cl
 
 import clbridge as cb
 from clbridge.bridge.loading import RuntimeModel
 from clbridge.cli import agreement, device_flags
-from clbridge.cli.bench import baseline, pipeline, providers, source, startup, timing, unit
+from clbridge.cli.bench import baseline, pipeline, providers, source, startup, timing, trials
 from clbridge.cli.bench.providers import Agreement, ProviderReport
 from clbridge.cli.bench.results import ALONE, PLAIN, Case, Way
 from clbridge.cli.compare.inputs import dims_from
 from clbridge.cli.streams import quiet_options
+from clbridge.frames.tensor_format import tensor_shape
 from clbridge.hardware.discovery import placements
-from clbridge.hardware.providers import OPENCL, Settings, resolve
+from clbridge.hardware.providers import DIRECTML, OPENCL, Settings, resolve
 from clbridge.model.source import is_ort_format, path_or_bytes, read_proto
 from clbridge.opencl.queues import info_of
 
 TIMEOUT = 600.0
+_SPLIT = "clbridge split uint8"
 
 
 class Survey:
@@ -103,13 +106,22 @@ class Survey:
         options, values = self._options, self.feed.values
         return startup.Request(options.device, options.model, provider, self._dims, values)
 
-    def try_unit(self, seconds: float) -> unit.UnitReport | None:
+    def try_unit(self, seconds: float) -> trials.UnitReport | None:
         """Try the card's matrix unit, if it has one and the user has not decided about it."""
         own, report = info_of(self._queue).profile.matrix_unit, self.report(OPENCL.name)
         if not own or report.status != "ok" or "matrix_unit" in report.options:
             return None
         expected = baseline.run(self.reference, self.feed.values)
-        return unit.trial(own, self._request(report.choice), expected, seconds, self._timeout)
+        return trials.of_unit(own, self._request(report.choice), expected, seconds, self._timeout)
+
+    def try_shared_route(self, seconds: float) -> trials.RouteReport | None:
+        """Try the shared route, if DirectML has run."""
+        report = next((r for r in self.reports if r.name == DIRECTML.name), None)
+        if report is None or report.status != "ok":
+            return None
+        expected = baseline.run(self.reference, self.feed.values)
+        request = self._request(report.choice)
+        return trials.of_shared_route(request, expected, seconds, self._timeout)
 
     @contextlib.contextmanager
     def _excusing(self, report: ProviderReport) -> Iterator[None]:
@@ -160,7 +172,7 @@ class Survey:
         automatic = "mapped" if info_of(queue).unified else "staged"
         for route in ("mapped", "staged", "svm")[: 2 + bool(info_of(queue).svm)]:
             session, name = self.open(report, queue, route=route), f"clbridge {route}"
-            rivals[name] = pipeline.session_way(queue, session, start, svm=route == "svm")
+            rivals[name] = pipeline.session_way(queue, session, start)
             if route == automatic:
                 self._judge(report, name, session, rivals[name])
         for name, rival in rivals.items():
@@ -168,7 +180,33 @@ class Survey:
                 fed, got = rival.result()
                 pipeline.check_input(name, fed, rivals[PLAIN].fed(), start.spec)
                 pipeline.check_output(name, got, baseline.run(plain, fed))
-        return rivals
+        return rivals | self._split_rival(report, start, rivals[PLAIN], plain)
+
+    def _split_rival(
+        self, report: ProviderReport, start: source.Source, way: pipeline.Rival, plain: RuntimeModel
+    ) -> dict[str, pipeline.Rival]:
+        """Set up ``spec.split``, with which the frame reaches the host as uint8."""
+        spec, path = start.spec, self._options.model
+        if spec is None or spec.dtype.endswith("int8") or is_ort_format(path_or_bytes(path)):
+            return {}
+        try:
+            small, model = spec.split(path)
+            session = cb.Session(
+                self._queue, model, provider=report.choice, dims=self._dims, options=quiet_options()
+            )
+            (name,), (pixels,) = start.values, session.inputs
+            shape = tensor_shape(small, 1, spec.geometry(start.format).tensor_size)
+            feed = source.Feed({pixels.name: np.zeros(shape, np.uint8)}, start.format, small)
+            rival = pipeline.session_way(self._queue, session, source.Source(self._queue, feed))
+        except (cb.BridgeError, ValueError) as error:
+            warnings.warn(f"{_SPLIT} is not timed. {error}", RuntimeWarning, stacklevel=1)
+            return {}
+        fed, got = rival.result()
+        normalising = baseline.load(self._queue, spec.split()[1], "cpu")
+        (x,) = baseline.run(normalising, fed).values()
+        pipeline.check_input(_SPLIT, {name: x}, way.fed(), spec)
+        pipeline.check_output(_SPLIT, got, baseline.run(plain, {name: x}))
+        return {_SPLIT: rival}
 
     def _other_rival(
         self, report: ProviderReport, start: source.Source, plain: pipeline.Rival

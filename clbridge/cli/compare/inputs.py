@@ -135,12 +135,19 @@ def accepted(
     ) from cause
 
 
-def on_device(queue: cl.CommandQueue, values: Values, svm: bool = False) -> dict[str, cb.Tensor]:
+def on_device(queue: cl.CommandQueue, values: Values) -> dict[str, cb.Tensor]:
     """Upload each array to a new tensor."""
-    tensors = {name: empty(queue, x.shape, x.dtype, svm=svm) for name, x in values.items()}
+    return _filled({name: empty(queue, x.shape, x.dtype) for name, x in values.items()}, values)
+
+
+def in_session(session: cb.Session, values: Values) -> dict[str, cb.Tensor]:
+    """Upload each input to the memory that costs the session least."""
+    return _filled({name: session.empty(name, x.shape) for name, x in values.items()}, values)
+
+
+def _filled(tensors: dict[str, cb.Tensor], values: Values) -> dict[str, cb.Tensor]:
     for name, tensor in tensors.items():
-        if tensor.size:
-            tensor.set(values[name])
+        tensor.set(values[name])
     return tensors
 
 

@@ -1,4 +1,4 @@
-"""bench tries the card's matrix unit. Here the device is said to have one, which it emulates."""
+"""bench tries the shared route, and the card's matrix unit, which the device here emulates."""
 
 import copy
 import types
@@ -6,8 +6,10 @@ import types
 import onnx
 import pytest
 
-from clbridge.cli.bench import survey, unit
+from clbridge.cli.bench import survey, trials
+from tests.bridge.conftest import provider_named
 from tests.support import gpu_programs
+from tests.support.models import unary
 
 pytestmark = pytest.mark.sweep(sample=1)
 
@@ -24,9 +26,9 @@ def model(tmp_path, monkeypatch):
     return path
 
 
-def timed_as(monkeypatch, plain, on_unit):
-    times = {"plain": [plain], "unit": [on_unit]}
-    monkeypatch.setattr(unit, "timing", types.SimpleNamespace(in_turns=lambda *_: times))
+def timed_as(monkeypatch, usual, changed):
+    times = {"usual": [usual], "changed": [changed]}
+    monkeypatch.setattr(trials, "timing", types.SimpleNamespace(in_turns=lambda *_: times))
 
 
 def test_the_option_is_printed_if_the_unit_is_right_and_faster(bench, model, monkeypatch):
@@ -43,11 +45,11 @@ def test_a_unit_that_is_no_faster(bench, model, monkeypatch):
 
 
 def test_a_unit_that_is_wrong(bench, model, monkeypatch):
-    def trial(name, request, expected, *others, real=unit.trial):
+    def trial(name, request, expected, *others, real=trials.of_unit):
         return real(name, request, {key: 2 * x for key, x in expected.items()}, *others)
 
     timed_as(monkeypatch, 3, 1)
-    monkeypatch.setattr(unit, "trial", trial)
+    monkeypatch.setattr(trials, "of_unit", trial)
     printed = bench(model)
     assert "matrix unit: In half precision, the output" in printed and "matrix_unit" not in printed
 
@@ -59,8 +61,21 @@ def test_the_users_own_choice_stands(bench, model):
 
 @pytest.mark.sweep
 def test_a_crash_in_the_unit_spares_the_report(command, model, tmp_path, monkeypatch):
-    crash = "from clbridge.cli.bench import unit; import os; unit._race = lambda *_: os._exit(70)"
+    crash = (
+        "from clbridge.cli.bench import trials as t; import os; t._race = lambda *_: os._exit(70)"
+    )
     (tmp_path / "sitecustomize.py").write_text(crash)
     monkeypatch.syspath_prepend(tmp_path)
     status, printed, _ = command("bench", model, "--seconds=0")
     assert status == 0 and "It did not run. Its process died, with status 70" in printed
+
+
+@pytest.mark.providers
+@pytest.mark.unguarded
+def test_the_shared_route_is_printed_if_it_is_right_and_faster(bench, saved, context, monkeypatch):
+    _, options = provider_named("directml")
+    timed_as(monkeypatch, 2, 1)
+    flags = "--provider=directml", f"--provider-option=device_id={options['device_id']}"
+    printed = bench(saved(unary("Relu", "float[1, 7]")), *flags)
+    assert "shared route: It is right, and 2.00x faster" in printed
+    assert 'route="shared")' in printed
