@@ -11,6 +11,8 @@ from clbridge.hardware.selection import default_queue
 from clbridge.measuring import measure
 from clbridge.opencl.tensor import Tensor
 from clbridge.opencl.wrapping import from_dlpack, wrap
+from clbridge.pipeline.pipeline import Pipeline
+from clbridge.pipeline.tiling import Tiler
 from clbridge.postprocess.alignment import alignment
 from clbridge.postprocess.detections import Detections
 from clbridge.postprocess.masks import binary_mask, class_map, instance_masks
@@ -21,7 +23,6 @@ from clbridge.preprocess.export import to_onnx
 from clbridge.preprocess.preprocessor import Preprocessor
 from clbridge.preprocess.spec import PreprocessSpec
 from clbridge.session import Session
-from clbridge.tiling import Tiler
 
 __version__ = "0.1.0"
 
@@ -30,6 +31,7 @@ __all__ = [
     "Detections",
     "FrameFormat",
     "Geometry",
+    "Pipeline",
     "PreprocessSpec",
     "Preprocessor",
     "Session",

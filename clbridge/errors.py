@@ -26,6 +26,10 @@ class MatrixUnitWarning(RuntimeWarning):
     """A session runs without the matrix unit that it was asked to use."""
 
 
+class GuessWarning(RuntimeWarning):
+    """A pipeline has guessed how to read a model's output, or doubts the way that it was told."""
+
+
 def integer(name: str, value: Any, low: int | None = None, high: int | None = None) -> int:
     """Return ``value`` as an ``int`` within ``low..high``, or raise an error that names it."""
     if type(value) is bool or not hasattr(value, "__index__"):

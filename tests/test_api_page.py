@@ -96,6 +96,7 @@ def test_the_examples_run(entries, queue, choice_of_device, tmp_path, monkeypatc
         "x": zeros(1, 3, 640, 640), "tensor": zeros(4, 4), "logits": zeros(1, 3, 8, 8),
         "prototypes": zeros(1, 8, 8, 8), "output": zeros(1, 84, 8400),
     }  # fmt: skip
+    names["pipeline"] = cb.Pipeline(names["session"], spec, task="detect", head="yolov8")
     with cb.measure() as names["cost"]:
         names["session"].run(names["x"])
     session = cb.Session(queue, RECURRENT, provider="cpu")

@@ -4,8 +4,8 @@ import clbridge as cb
 from tests.support import machine, surface
 
 NAMES = """
-    BridgeError Detections FrameFormat Geometry PreprocessSpec Preprocessor Session Tensor Tiler
-    alignment binary_mask class_map default_queue detect devices from_dlpack instance_masks
+    BridgeError Detections FrameFormat Geometry Pipeline PreprocessSpec Preprocessor Session Tensor
+    Tiler alignment binary_mask class_map default_queue detect devices from_dlpack instance_masks
     measure nms to_frame to_onnx topk wrap
 """
 

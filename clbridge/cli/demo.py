@@ -6,9 +6,8 @@ import argparse
 import functools
 import importlib.util
 import statistics
-import time
 import warnings
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -21,6 +20,7 @@ from clbridge.hardware.runtime import onnxruntime
 from clbridge.model.engine import Transfer
 
 _RUNS = 10
+_STAGES = {"pre-process": "preprocess", "model": "model", "top 5": "topk"}
 
 
 def configure(parser: argparse.ArgumentParser) -> None:
@@ -68,27 +68,20 @@ def _classify(
     model: bytes,
     provider: ProviderChoice,
 ) -> _Outcome:
-    preprocess = cb.Preprocessor(queue, resnet.SPEC)
     session = cb.Session(queue, model, provider=provider, dims={"batch": 1})
-
-    x = preprocess(frame, fmt)
-    logits = session.run(x)["logits"]
-    scores, classes = cb.topk(logits, 5, softmax=True)
-    stages: dict[str, Callable[[], object]] = {
-        "pre-process": lambda: preprocess(frame, fmt, out=x),
-        "model": lambda: session.run(x, out=logits),
-        "top 5": lambda: cb.topk(logits, 5, softmax=True, out=(scores, classes)),
-    }
-    times: dict[str, list[float]] = {name: [] for name in stages}
-    queue.finish()
+    pipeline = cb.Pipeline(session, resnet.SPEC, task="classify", k=5, softmax=True)
+    best = pipeline(frame, fmt)
+    costs = []
     for _ in range(_RUNS):
-        for name, stage in stages.items():
-            start = time.perf_counter()
-            stage()
-            queue.finish()
-            times[name].append(time.perf_counter() - start)
-    top = list(zip(scores.get()[0].tolist(), classes.get()[0].tolist(), strict=True))
-    medians = {name: statistics.median(samples) for name, samples in times.items()}
+        with cb.measure() as cost:
+            pipeline(frame, fmt, out=best)
+        costs.append(cost.stages)
+    scores, classes = (x.get()[0].tolist() for x in best)
+    medians = {
+        name: statistics.median(stages[stage].seconds or 0 for stages in costs)
+        for name, stage in _STAGES.items()
+    }
+    top = list(zip(scores, classes, strict=True))
     return _Outcome(session.provider, top, medians, session.transfers)
 
 
@@ -112,6 +105,7 @@ def main(options: argparse.Namespace) -> int:
     path = options.image or _sample_photo()
     pixels = images.read_rgb(path)
     version, queue = onnxruntime().__version__, device_flags.queue_from(options)
+    queue = device_flags.with_profiling(queue)
     model, labels = resnet.load()
 
     fmt = cb.FrameFormat("rgb", pixels.shape[1], pixels.shape[0])

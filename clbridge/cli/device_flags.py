@@ -56,6 +56,11 @@ def queue_from(options: argparse.Namespace) -> cl.CommandQueue:
     return cb.default_queue(options.device)
 
 
+def with_profiling(queue: cl.CommandQueue) -> cl.CommandQueue:
+    profiling = cl.command_queue_properties.PROFILING_ENABLE
+    return cl.CommandQueue(queue.context, queue.device, profiling)
+
+
 def provider_from(options: argparse.Namespace) -> ProviderChoice:
     return options.provider or "auto", dict(options.provider_option)
 

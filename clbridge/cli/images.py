@@ -27,12 +27,21 @@ Note: TypeAlias = Callable[[str], None]
 
 
 class Photo(NamedTuple):
-    #: ``[height, width, 3]``, as uint8 or uint16. What was transparent is white.
-    rgb: NDArray[Any]
-    #: The ICC profile that describes ``rgb``.
+    #: ``[height, width, channels]``, as uint8 or uint16. It is RGBA if a part is transparent.
+    pixels: NDArray[Any]
+    #: The ICC profile that describes them.
     profile: bytes | None
-    #: What the file has and an 8-bit RGB picture that is made from it will lack.
+    #: What the file has and an 8-bit picture that is made from it will lack.
     dropped: list[str]
+
+    def flattened(self) -> Photo:
+        """The same as RGB, in which what was transparent is white."""
+        if self.pixels.shape[2] == 3:
+            return self
+        rgb, alpha = self.pixels[..., :3], self.pixels[..., 3:]
+        full = np.iinfo(rgb.dtype).max
+        rgb = full - np.rint((full - rgb) * (alpha / np.float32(full))).astype(alpha.dtype, "C")
+        return Photo(rgb, self.profile, [*self.dropped, "transparency (which becomes white)"])
 
 
 def _pillow(module: str = "Image") -> Any:
@@ -51,7 +60,7 @@ def read_rgb(path: Path) -> NDArray[np.uint8]:
             f"{path} {'is a folder' if path.is_dir() else 'does not exist'}. Pass an image file."
         )
     try:
-        return _as_8_bits(decode(path, lambda _: None).rgb)
+        return as_8_bits(decode(path, lambda _: None).flattened().pixels)
     except ValueError as error:
         raise ValueError(f"{path}: {error}.") from error
 
@@ -95,15 +104,9 @@ def from_array(array: NDArray[Any], path: Path, note: Note, white: float | None)
         samples = np.rint(samples.clip(0, 1) * _FULL).astype(np.uint16)
     elif white:
         note("--white is ignored for pictures that are decoded to 8 bits.")
-    if samples.shape[2] == 4:
-        samples, alpha, full = samples[..., :3], samples[..., 3:], np.iinfo(samples.dtype).max
-        if alpha.min() < full:
-            dropped.append("transparency (which becomes white)")
-            samples = full - np.rint((full - samples) * (alpha / np.float32(full))).astype(
-                alpha.dtype
-            )
-    rgb = np.ascontiguousarray(np.broadcast_to(samples, (*samples.shape[:2], 3)))
-    return Photo(rgb, None, dropped)
+    if samples.shape[2] != 4 or samples[..., 3].min() == np.iinfo(samples.dtype).max:
+        samples = np.broadcast_to(samples[..., :3], (*samples.shape[:2], 3))
+    return Photo(np.ascontiguousarray(samples), None, dropped)
 
 
 def _read(image: Any, path: Path, note: Note, white: float | None) -> Photo:
@@ -147,7 +150,7 @@ def _read(image: Any, path: Path, note: Note, white: float | None) -> Photo:
         has["a colour profile that is not for RGB"], profile = True, None
     photo = from_array(samples, path, note, white)
     dropped = [name for name, present in has.items() if present and name not in photo.dropped]
-    return Photo(photo.rgb, profile, photo.dropped + dropped)
+    return Photo(photo.pixels, profile, photo.dropped + dropped)
 
 
 def _is_dark(samples: NDArray[Any]) -> bool:
@@ -165,5 +168,5 @@ def _deep_colour(path: Path, orientation: int) -> NDArray[Any]:
     return samples.swapaxes(0, 1) if swapped else samples
 
 
-def _as_8_bits(rgb: NDArray[Any]) -> NDArray[np.uint8]:
+def as_8_bits(rgb: NDArray[Any]) -> NDArray[np.uint8]:
     return rgb if rgb.dtype == np.uint8 else np.rint(rgb / np.float32(257)).astype(np.uint8)

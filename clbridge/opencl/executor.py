@@ -4,8 +4,8 @@ from __future__ import annotations
 
 import contextlib
 import threading
-from collections.abc import Iterable
-from typing import Protocol
+from collections.abc import Iterable, Iterator
+from typing import NamedTuple, Protocol
 
 import pyopencl as cl
 
@@ -30,6 +30,35 @@ class Tracked(Protocol):
         """What a pending command must keep alive, or None if OpenCL keeps the memory alive."""
 
 
+class Submission(NamedTuple):
+    #: What a measurement calls it.
+    stage: str
+    plan: BoundPlan
+    slots: Slots
+    numbers: Numbers | None = None
+
+
+class _Thread(threading.local):
+    recorded: list[Submission] | None = None
+
+
+_thread = _Thread()
+
+
+def is_recording() -> bool:
+    return _thread.recorded is not None
+
+
+@contextlib.contextmanager
+def recording() -> Iterator[list[Submission]]:
+    """Collect what this thread submits."""
+    try:
+        _thread.recorded = []
+        yield _thread.recorded
+    finally:
+        _thread.recorded = None
+
+
 def submit(
     stage: str,
     queue: cl.CommandQueue,
@@ -40,20 +69,35 @@ def submit(
     wait_for: queues.WaitFor = None,
     numbers: Numbers | None = None,
 ) -> None:
-    """Start ``plan`` after ``wait_for``, the events of ``tensors`` and the queue's work.
+    """Submit one plan."""
+    if _thread.recorded is not None:
+        _thread.recorded.append(Submission(stage, plan, slots.copy(), numbers))
+    submit_all(queue, info, [(stage, plan, slots, numbers)], tensors, wait_for)
+
+
+def submit_all(
+    queue: cl.CommandQueue,
+    info: QueueInfo,
+    submissions: Iterable[tuple[str, BoundPlan, Slots, Numbers | None]],
+    tensors: Iterable[Tracked],
+    wait_for: queues.WaitFor,
+) -> None:
+    """Start the plans in order, after ``wait_for``, the events of ``tensors`` and the queue's work.
 
     The last event is noted on the tensors, even if a later command could not be enqueued.
-    ``stage`` names the call in a measurement.
     """
-    wait = events_of(queue, tensors, wait_for)
-    if plan.commands:
-        try:
-            event = tracing.timed(stage, replay)(queue, info, plan, slots, wait, numbers)
-        except BaseException:
-            with contextlib.suppress(cl.Error):
-                record(queues.enqueue_marker(queue, None), [], tensors)
-                queue.flush()
-            raise
+    wait, event = events_of(queue, tensors, wait_for), None
+    try:
+        for stage, plan, slots, numbers in submissions:
+            if plan.commands:
+                after = wait if event is None else None
+                event = tracing.timed(stage, replay)(queue, info, plan, slots, after, numbers)
+    except BaseException:
+        with contextlib.suppress(cl.Error):
+            record(queues.enqueue_marker(queue, None), [], tensors)
+            queue.flush()
+        raise
+    if event is not None:
         record(event, wait, tensors)
         queue.flush()
 

@@ -32,31 +32,12 @@ def execute(
     result has a tensor for each of the plan's outputs.
     """
     info = queues.info_of(queue)
-    key: list[Any] = [plan, options]
-    slots: dict[str, Any] = {}
-    tensors: dict[str, Tensor] = {}
     try:
-        for slot, value in operands.items():
-            if value is None:
-                continue
-            if type(value) is Tensor:
-                tensors[slot], slots[slot] = value, value.base_data
-                key += slot, value._layout
-            elif type(value) is cl.Buffer and not (storage := describe(value)).borrowed:
-                slots[slot] = value
-                key += slot, storage
-            elif isinstance(value, cl.Image):
-                slots[slot] = value
-                key += slot, _describe_image(value)
-            else:
-                tensors[slot] = tensor = as_tensor(queue, value, slot)
-                slots[slot] = tensor.base_data
-                key += slot, tensor._storage if is_memory(value) else tensor._layout
-
-        bound: BoundPlan | None = info.plans.get(tuple(key))
+        layouts, slots, tensors = gather(queue, operands)
+        bound: BoundPlan | None = info.plans.get(key := (plan, options, *layouts))
         if bound is None:
-            described = dict(zip(key[2::2], key[3::2], strict=True))
-            bound = info.plans.put(tuple(key), bind_recorded(info, described, plan, *options))
+            described = dict(zip(layouts[::2], layouts[1::2], strict=True))
+            bound = info.plans.put(key, bind_recorded(info, described, plan, *options))
         for result in bound.plan.results:
             if result.slot in slots:
                 tensors[result.slot] = with_layout(queue, slots[result.slot], result.layout)
@@ -67,6 +48,32 @@ def execute(
     except cl.Error as error:
         raise queues.driver_error("enqueueing kernels", error) from error
     return tensors
+
+
+def gather(
+    queue: cl.CommandQueue, operands: dict[str, Any]
+) -> tuple[list[Any], dict[str, Any], dict[str, Tensor]]:
+    """Return each slot followed by its description, the slots' memory, and the tensors."""
+    key: list[Any] = []
+    slots: dict[str, Any] = {}
+    tensors: dict[str, Tensor] = {}
+    for slot, value in operands.items():
+        if value is None:
+            continue
+        if type(value) is Tensor:
+            tensors[slot], slots[slot] = value, value.base_data
+            key += slot, value._layout
+        elif type(value) is cl.Buffer and not (storage := describe(value)).borrowed:
+            slots[slot] = value
+            key += slot, storage
+        elif isinstance(value, cl.Image):
+            slots[slot] = value
+            key += slot, _describe_image(value)
+        else:
+            tensors[slot] = tensor = as_tensor(queue, value, slot)
+            slots[slot] = tensor.base_data
+            key += slot, tensor._storage if is_memory(value) else tensor._layout
+    return key, slots, tensors
 
 
 def dry_run(queue: cl.CommandQueue, tensors: dict[str, Tensor]) -> Recorder:

@@ -75,6 +75,18 @@ def _plan_class_map(recorder: Recorder, geometry: Geometries, cpu: bool) -> None
     masks.launch("class_map", logits, (), INT32 if wide else _BYTE, wide=wide)
 
 
+def resized_classes(classes: Tensor, geometry: Geometry, out: Source | None) -> Tensor:
+    """Resize ``[B, 1, H, W]`` whole numbers to the frame, as int32 ``[B, height, width]``."""
+    operands = {"classes": classes, "out": out}
+    queue = queue_of(classes, "classes")
+    return execute("class_map", queue, operands, None, _plan_resized_classes, geometry)["out"]
+
+
+def _plan_resized_classes(recorder: Recorder, geometry: Geometry) -> None:
+    classes = readable(recorder, "classes", ("B", 1, "H", "W"))
+    _Masks(recorder, classes, geometry, cpu=False).launch("nearest_class", classes, (), INT32)
+
+
 def binary_mask(
     logits: Array,
     threshold: float = 0.0,

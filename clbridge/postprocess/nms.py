@@ -210,12 +210,30 @@ def candidates_of(
     keypoints: Any,
     columns: int,
     normalized: bool | None,
+    strides: Sequence[int] = _STRIDES,
 ) -> Candidates:
     """Describe how ``detect`` would read ``outputs``, without running anything."""
     operands = {slot_of(head, key): x for key, x in outputs.items()}
     recorder = dry_run(queue_of(next(iter(outputs.values())), "An output"), operands)
-    options = _head_options(head, outputs, size, _STRIDES, keypoints, columns, normalized)
+    options = _head_options(head, outputs, size, strides, keypoints, columns, normalized)
     return _decode(recorder, options)
+
+
+def check_rules(
+    queue: cl.CommandQueue,
+    iou: Any = "auto",
+    score: Any = 0,
+    limit: Any = 0,
+    classes: Any = None,
+    per_class: Any = True,
+    multi_label: Any = False,
+) -> None:
+    """Raise what ``detect`` would raise for these arguments."""
+    _rules(
+        queue, None if iou == "auto" else iou, score, limit, per_class, multi_label, None, "auto"
+    )
+    if classes is not None:
+        _wanted(classes)
 
 
 def _head_options(

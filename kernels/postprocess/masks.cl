@@ -97,6 +97,23 @@ kernel void class_map(OUTPUT(out), int width, int height, VIEW(logits), int firs
     }
 }
 
+// For a model that gives the classes themselves. 0 where they do not cover.
+kernel void nearest_class(OUTPUT(out), int width, int height, VIEW(logits), int first_image,
+                          int channels, MAPPING_PARAMETERS)
+{
+    OPEN_VIEW(logits);
+    const mapping m = MAPPING;
+    const int2 pixel = (int2)(work_id(0), work_id(1));
+    const int image = first_image + get_global_id(2);
+    if (pixel.x >= width || pixel.y >= height)
+        return;
+    const float2 position = convert_float2(pixel) * m.scale + m.shift;
+    const int2 at = clamp(convert_int2_rtn(position + 0.5f), m.low, m.high);
+    const bool covered = all(pixel >= m.begin) && all(pixel < m.end);
+    FIRST(int, out)[((long)image * height + pixel.y) * width + pixel.x] =
+        covered ? convert_int_sat(read_at(logits, image, 0, at.y, at.x)) : 0;
+}
+
 // 1 where a channel's logit is above the threshold. With `boxes`, only inside that channel's box;
 // with `counts`, only in the first so many channels.
 kernel void threshold_mask(OUTPUT(out), int width, int height, VIEW(logits), int first_image,

@@ -142,7 +142,8 @@ def test_a_photo_keeps_its_profile(run):
 def test_what_results_lack_is_mentioned_once(run):
     Path("in").mkdir()
     for name in "ab":
-        Image.fromarray(np.dstack([SMALL, SMALL[..., 0]])).save(f"in/{name}.png")
+        (exif := Image.Exif())[0x010F] = "A maker of cameras"
+        Image.fromarray(SMALL).save(f"in/{name}.png", exif=exif)
     with av.open("in/c.mkv", "w") as box:
         video, sound = box.add_stream("ffv1", 25), box.add_stream("pcm_s16le", 8000)
         video.width, video.height, video.pix_fmt = 48, 32, "yuv420p"
@@ -153,7 +154,17 @@ def test_what_results_lack_is_mentioned_once(run):
             box.mux(video.encode(av.VideoFrame.from_ndarray(SMALL, "rgb24")))
         box.mux(video.encode())
     _, err = run(COPY, "in")
-    assert (err.count("transparency"), err.count("sound")) == (1, 1)
+    assert (err.count("EXIF"), err.count("sound")) == (1, 1)
+
+
+@pytest.mark.parametrize("flags", [[], ["--tile", "--size=24x24", "--overlap=4"]])
+@pytest.mark.parametrize("dtype", ["u1", "u2"])
+def test_transparency_is_kept(run, flags, dtype):
+    rgba = np.dstack([SMALL, SMALL[::-1, :, 0]])
+    Image.fromarray(rgba).save("photo.png")
+    np.save("photo.npy", rgba * np.uint16(257))
+    found, err = run(COPY, "photo.png" if dtype == "u1" else "photo.npy", *flags)
+    assert np.array_equal(found, rgba) and "transparency" not in err
 
 
 def test_a_heic_photo_comes_out_upright(run):

@@ -39,6 +39,7 @@ ALIASES = """\
 #: Each section's title, the page of the manual that explains it, and its names.
 SECTIONS = [
     ("Choosing a device", "providers.md", "default_queue devices Device OpenCLDevice"),
+    ("Pipelines", "pipelines.md", "Pipeline"),
     ("Tensors", "tensors.md", "wrap from_dlpack Tensor"),
     ("Running a model", "sessions.md", "Session State TensorInfo Transfer Node BridgeError"),
     (

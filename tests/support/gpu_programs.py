@@ -22,6 +22,7 @@ from clbridge.compiler.views import Buffer, dense
 from clbridge.frames.pixel_formats import PIXEL_FORMATS
 from clbridge.opencl import binding, queues
 from clbridge.opencl.replay import BoundPlan
+from clbridge.postprocess import levels
 from tests.compiler.test_models import MODELS, tokens
 from tests.support import machine
 from tests.support.cases import FILTERS
@@ -195,6 +196,8 @@ def _postprocess(queue):
     for name, spec in zip(names.split(), _specs(), strict=False):
         spec = dataclasses.replace(spec, dtype="float32", layout="nchw")
         cb.to_frame(zeros(1, 3, 224, 224), _frame(queue, name)[1], spec)
+    levels.stretched(levels.floats(zeros(1, 3, 8, 8, dtype="i8")))
+    levels.read_alpha(queue, *_frame(queue, "rgbaf16"), None)
     for width in 1, 2, 4, 8, 16:
         zeros(3, 2, width, dtype="u1").transpose((1, 0, 2)).copy()
 

@@ -122,11 +122,6 @@ class _Findings:
     layers: Sequence[layers.LayerTime] = ()
 
 
-def _with_profiling(queue: cl.CommandQueue) -> cl.CommandQueue:
-    profiling = cl.command_queue_properties.PROFILING_ENABLE
-    return cl.CommandQueue(queue.context, queue.device, profiling)
-
-
 def _time_relu(
     queue: cl.CommandQueue, options: argparse.Namespace, show: Callable[[str], None]
 ) -> _Findings:
@@ -147,7 +142,10 @@ def _time_relu(
         show(f"\n{tables.of_case(cases[-1])}")
 
     def traced() -> list[tuple[cb.Session, Source]]:
-        timed, shape = _with_profiling(queue), [(options.sizes or [_TRACED_BYTES])[0] // 4]
+        timed, shape = (
+            device_flags.with_profiling(queue),
+            [(options.sizes or [_TRACED_BYTES])[0] // 4],
+        )
         session = cb.Session(timed, operator_model("Relu", shape, shape), provider="cpu")
         return [(session, Source(timed, Feed({"x": np.zeros(shape, np.float32)})))]
 
@@ -172,7 +170,7 @@ def _time_model(
     setting += " unless a row names another"
     show(f"Runtime   {setting}\n{_METHOD}\n\n{tables.of_case(case)}")
 
-    timed, opencl, profile = _with_profiling(queue), found.report("opencl"), None
+    timed, opencl, profile = device_flags.with_profiling(queue), found.report("opencl"), None
     if (options.layers or options.json) and opencl.way:
         tensors = Source(timed, found.feed)()
         profile = layers.profile(found.open(opencl, timed), tensors, seconds * _PROFILE_SHARE)

@@ -12,13 +12,16 @@ from pathlib import Path
 
 import clbridge as cb
 from clbridge.cli import device_flags, numbers, spec_flags
-from clbridge.cli.run import models, paths
+from clbridge.cli.run import paths
+from clbridge.cli.run.batch import Batch
 from clbridge.cli.run.console import Console
 from clbridge.cli.run.reading import Reader
-from clbridge.cli.run.runner import Runner
-from clbridge.cli.run.tasks import TASKS
+from clbridge.cli.run.tasks import REPORTS
+from clbridge.cli.run.tasks.base import Report, with_flags
 from clbridge.cli.streams import quiet_options, quiet_runtime
 from clbridge.errors import require
+from clbridge.pipeline import tasks
+from clbridge.pipeline.runner import Runner
 from clbridge.postprocess.heads import HEADS
 
 # Each of these flags belongs to one task.
@@ -32,7 +35,7 @@ def configure(parser: argparse.ArgumentParser) -> None:
     add = parser.add_argument
     add("model", type=Path, metavar="MODEL", help="an .onnx file")
     add("inputs", nargs="+", metavar="INPUT", help='a file, a folder, or a glob: "dir/**/*.jpg"')
-    add("--task", required=True, choices=TASKS, help="how to read the model's output")
+    add("--task", required=True, choices=REPORTS, help="how to read the model's output")
     add("--labels", type=Path, metavar="FILE", help="class names, one per line or as JSON or YAML")
     add("--tensor", metavar="NAME", help="the output to use, if the model has several")
     add("--json", action="store_true", help="print a line of JSON for each picture")
@@ -83,7 +86,18 @@ def configure(parser: argparse.ArgumentParser) -> None:
         help="the output's values for black and white, or 'auto' for each picture's lowest and "
         "highest (default: as in the input). Write a negative one as --output-range=-1,1",
     )  # fmt: skip
-    models.add_tile_flags(parser)
+    add = parser.add_argument_group(
+        "tiles",
+        "For --task image. A tile has the model's size. If that is free, it is --size or 256x256.",
+    ).add_argument
+    add("--tile", action="store_true", help="run the model over the whole picture, in tiles")
+    add("--overlap", type=int, metavar="N", help="pixels of context around a tile (default: 16)")
+    add(
+        "--border", type=int, metavar="N",
+        help="the pixels that the model trims from each side, with or without --tile "
+        "(default: found from its output)",
+    )  # fmt: skip
+    add("--blend", choices=("crop", "feather"), help="how tiles are joined (default: crop)")
     spec_flags.add_spec_flags(parser)
     spec_flags.add_frame_flags(
         parser,
@@ -112,7 +126,9 @@ def _check_flags(options: argparse.Namespace) -> None:
         raise ValueError("--task image makes pictures. Say where they go, with -o DIR.")
     if options.white is not None and not 0 < options.white < math.inf:
         raise ValueError("--white must be above 0, such as 4095 for 12 bits.")
-    models.check_tile_flags(options)
+    for name in ("overlap", "blend"):
+        if getattr(options, name) is not None and not options.tile:
+            raise ValueError(f"--{name} is for tiles. Pass --tile too.")
 
 
 def _check_packages(files: list[paths.File], draws: bool) -> None:
@@ -136,6 +152,18 @@ def _stopping_cleanly() -> Iterator[None]:
         yield
 
 
+def _pipeline(
+    session: cb.Session, options: argparse.Namespace, reader: Reader, report: Report
+) -> Runner:
+    """Unlike a ``Pipeline``, this takes a spec with each frame, and arrays that need none."""
+    spec = reader.tile_spec() if options.tile else None
+    try:
+        task = tasks.create(session, options.task, report.task_options(), report)
+        return Runner(session, task, task.tiler(spec) if spec else None)
+    except ValueError as error:
+        raise ValueError(with_flags(str(error))) from error
+
+
 def main(options: argparse.Namespace) -> int:
     _check_flags(options)
     folders = [folder for folder in (options.output, options.save_input) if folder]
@@ -150,14 +178,11 @@ def main(options: argparse.Namespace) -> int:
             options=quiet_options(),
         )
         reader = Reader(queue, session, options, console.note)
-        task = TASKS[options.task](session, options, console.note)
+        report = REPORTS[options.task](session, options, console.note)
         files = paths.expand(options.inputs, bool(options.format), folders, console.failure)
         _check_packages(files, bool(folders) and options.task != "raw")
         reader.check(files)
         names = paths.Names(files, [options.model, options.labels, options.config], options.force)
-        model = models.whole(session)
-        if options.tile:
-            model = models.tiled(session, reader.tile_spec(), options, console.note)
-        runner = Runner(model, reader, task, console)
-        runner.run([runner.job(file, names, options) for file in files])
+        batch = Batch(_pipeline(session, options, reader, report), reader, report, console)
+        batch.run([batch.job(file, names, options) for file in files])
         return int(console.failed)

@@ -24,10 +24,13 @@ from clbridge.frames.format import pixels_of, planes_of, upright_size
 from clbridge.frames.tensor_format import normalisation
 from clbridge.model.signature import admits
 from clbridge.opencl import memory
+from clbridge.pipeline.frame import Frame
 
 _RAW_DURATION = Fraction(1, 25)
 #: The size of a tile for a model that takes any size.
 _TILE = 256, 256
+#: By the number of channels and the bytes in a sample.
+_PHOTO_FORMATS = {(3, 1): "rgb", (3, 2): "rgb48le", (4, 1): "rgba", (4, 2): "rgba64le"}
 
 
 class Leftover(ValueError):
@@ -38,14 +41,19 @@ class Leftover(ValueError):
 class InputFrame:
     """The input of one run, and what is known of the picture that it was made from."""
 
-    x: cb.Tensor
+    queue: cl.CommandQueue
     spec: Callable[[], cb.PreprocessSpec]
-    #: The size of the upright picture that results are in; None if ``x`` came as it is.
+    #: The size of the upright picture that results are in; None if the input came as it is.
     size: tuple[int, int] | None
     #: That picture, as RGB.
     picture: Callable[[], NDArray[np.uint8]]
-    #: The frame's memory and format, unless ``x`` came as it is.
+    #: The frame's memory and format, or else the model's input.
     source: tuple[list[cl.Buffer], cb.FrameFormat] | None = None
+    x: cb.Tensor | None = None
+    #: Whether the task needs an input that came as it is to be a picture.
+    pictorial: bool = False
+    #: Whether its fourth channel is an opacity that the result keeps.
+    transparent: bool = False
     #: The place of the frame in a file that has several, and its time and duration in seconds.
     number: int | None = None
     time: Fraction = Fraction(0)
@@ -74,16 +82,30 @@ class InputFrame:
         """A drawing on ``picture()``, with the frame's own depth wherever nothing was drawn."""
         if not self.deep:
             return annotated
-        assert self.source and self.size and self.x.queue
+        assert self.source and self.size
         spec = cb.PreprocessSpec(*self.size, scale=257, layout="nhwc")
-        exact = cb.Preprocessor(self.x.queue, spec)(*self.source).get()[0]
+        exact = cb.Preprocessor(self.queue, spec)(*self.source).get()[0]
         drawn = (annotated != self.picture()).any(axis=2, keepdims=True)
         return np.where(
             drawn, annotated * np.uint16(257), exact.clip(0, 65535).round().astype("u2")
         )
 
     def received(self) -> NDArray[np.uint8]:
-        return picture_of(self.x.get(), self.spec())
+        x = cb.Preprocessor(self.queue, self.spec())(*self.source) if self.source else self.x
+        assert x is not None
+        return picture_of(x.get(), self.spec())
+
+    @property
+    def for_pipeline(self) -> Frame:
+        if self.source:
+            source, fmt = self.source
+            output_format = fmt.name if self.transparent else "rgb48le" if self.deep else "rgb"
+            return Frame(source, fmt, self.spec(), self.geometry, output_format=output_format)
+        if not self.pictorial:
+            unused: Any = None
+            return Frame(None, unused, unused, unused, self.x)
+        fmt = cb.FrameFormat("rgb", *self.geometry.frame_size)
+        return Frame(None, fmt, self.spec(), self.geometry, self.x)
 
 
 def picture_of(x: NDArray[Any], spec: cb.PreprocessSpec) -> NDArray[np.uint8]:
@@ -122,7 +144,6 @@ class Reader:
         self.own_size = free and options.task == "image" and not sized and not options.tile
         self._free = free
         self._spec = functools.lru_cache(16)(self._make_spec)
-        self._preprocessor = functools.lru_cache(16)(functools.partial(cb.Preprocessor, queue))
 
     def check(self, files: Sequence[File]) -> None:
         """Raise at once what would otherwise be raised for every picture."""
@@ -180,9 +201,11 @@ class Reader:
             yield self._photo(images.decode(path, self._note, options.white))
 
     def _photo(self, photo: images.Photo) -> InputFrame:
-        height, width, _ = photo.rgb.shape
-        fmt = cb.FrameFormat("rgb" if photo.rgb.dtype == np.uint8 else "rgb48le", width, height)
-        return self._frame([photo.rgb], fmt, profile=photo.profile, dropped=photo.dropped)
+        pixels, profile, dropped = photo if self._options.task == "image" else photo.flattened()
+        height, width, channels = pixels.shape
+        name = _PHOTO_FORMATS[channels, pixels.itemsize]
+        facts = {"profile": profile, "dropped": dropped, "transparent": channels == 4}
+        return self._frame([pixels], cb.FrameFormat(name, width, height), **facts)
 
     def _frame(self, planes: list[Any], fmt: cb.FrameFormat, **facts: Any) -> InputFrame:
         source = [memory.constant(self._queue.context, np.frombuffer(p, np.uint8)) for p in planes]
@@ -191,11 +214,10 @@ class Reader:
 
         def picture() -> NDArray[np.uint8]:
             plain = cb.PreprocessSpec(*size, scale=1, layout="nhwc", dtype="uint8")
-            rgb: NDArray[np.uint8] = self._preprocessor(plain)(source, fmt).get()[0]
+            rgb: NDArray[np.uint8] = cb.Preprocessor(self._queue, plain)(source, fmt).get()[0]
             return rgb
 
-        x = self._preprocessor(spec)(source, fmt)
-        return InputFrame(x, lambda: spec, size, picture, (source, fmt), **facts)
+        return InputFrame(self._queue, lambda: spec, size, picture, (source, fmt), **facts)
 
     def _raw_frames(self, path: Path, expect: Callable[[int], None]) -> Iterator[InputFrame]:
         fmt = self._raw
@@ -253,7 +275,13 @@ class Reader:
             size = x.shape[3:1:-1] if planar else x.shape[2:0:-1]
             return self._spec(size if x.ndim == 4 else None)
 
-        return InputFrame(x, spec, None, lambda: picture_of(x.get(), spec()))
+        if x.ndim > 1 and len(x) != 1 and self._options.task != "raw":
+            raise ValueError(f"it is a batch of {len(x)}, which only --task raw takes")
+        if pictorial := self._options.task not in ("classify", "raw"):
+            spec()  # It raises if the array is no picture.
+        return InputFrame(
+            self._queue, spec, None, lambda: picture_of(x.get(), spec()), x=x, pictorial=pictorial
+        )
 
 
 def _raw_layout(fmt: cb.FrameFormat, size: int) -> tuple[int, int, int]:

@@ -1,25 +1,39 @@
-"""What the tasks share: the choice of an output, the labels, and the form of a result."""
+"""What the tasks share: the labels, the spelling of options, and the form of a result."""
 
 from __future__ import annotations
 
 import argparse
-import math
-from collections.abc import Callable, Sequence
+import re
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, ClassVar
 
 import numpy as np
 from numpy.typing import NDArray
 
 import clbridge as cb
 from clbridge.cli.run import labels
-from clbridge.cli.run.models import Outputs
 from clbridge.cli.run.reading import InputFrame
+from clbridge.pipeline.tasks.base import Misfit, Observer
 from clbridge.session import metadata_of
 
+# The tiler's scale, which always has a value here, is not the flag of that name.
+_OPTION = re.compile(
+    r"\b(task|tensor|softmax|head|normalized|keypoints|threshold|output_range|tile|border|overlap"
+    r"|blend|fit|crop_fraction|dtype|scale(?!=\d))=('\w+'|-?\w+|\(.*?\))?"
+)
 
-class Misfit(ValueError):
-    """The flags do not fit the model, so every input would fail alike."""
+
+def with_flags(message: str) -> str:
+    """Spell the options in one of the library's messages as this command's flags."""
+
+    def flag(found: re.Match[str]) -> str:
+        name, value = found[1].replace("_", "-"), re.sub(r"[' ()]", "", found[2] or "True")
+        if value in ("True", "False"):
+            return f"--{name}" if value == "True" else f"--no-{name}"
+        return f"--{name}={value}" if name == "output-range" else f"--{name} {value}"
+
+    return _OPTION.sub(flag, message)
 
 
 @dataclass
@@ -31,47 +45,41 @@ class Result:
     mask: NDArray[Any] | None = None
 
 
-class Task:
+class Report(Observer):
+    """Puts a pipeline's results into words and pictures, and checks the labels."""
+
+    checks = True
+    #: Each option of the pipeline's task, with the flag that sets it.
+    flags: ClassVar[dict[str, str]] = {}
+
     def __init__(
         self, session: cb.Session, options: argparse.Namespace, note: Callable[[str], None]
     ) -> None:
         self._options, self._note = options, note
-        self._metadata = metadata_of(session)
-        self._session = session
-        self._own_names = labels.from_metadata(self._metadata)
+        metadata = metadata_of(session)
+        self._own_names = labels.from_metadata(metadata)
         self._labels = labels.read(options.labels) if options.labels else self._own_names
-        if "names" in self._metadata and not self._labels:
+        if "names" in metadata and not self._labels:
             note("the names in the model's metadata cannot be read. Pass --labels.")
-        self._listing = ", ".join(f"{info.name!r} ({info})" for info in session.outputs)
-        if options.tensor not in (None, *(info.name for info in session.outputs)):
-            raise Misfit(f"There is no output {options.tensor!r}. The model's are {self._listing}.")
 
-    def __call__(self, outputs: Outputs, frame: InputFrame) -> Result:
-        if self._options.tensor:
-            outputs = {self._options.tensor: outputs[self._options.tensor]}
-        return self._read(outputs, frame)
+    def task_options(self) -> dict[str, Any]:
+        given = {name: getattr(self._options, flag) for name, flag in self.flags.items()}
+        given["tensor"] = self._options.tensor
+        return {name: value for name, value in given.items() if value is not None}
+
+    def note(self, text: str) -> None:
+        self._note(with_flags(text))
+
+    def classes(self, count: int | None, head: str | None = None) -> Iterable[int] | None:
+        if count is not None:
+            self._check_labels(count)
+        return None
+
+    def __call__(self, result: Any, frame: InputFrame) -> Result:
+        raise NotImplementedError
 
     def finish(self) -> None:
         """Called after the last picture."""
-
-    def _read(self, outputs: Outputs, frame: InputFrame) -> Result:
-        raise NotImplementedError
-
-    def _sole(self, outputs: Outputs, frame: InputFrame) -> cb.Tensor:
-        if len(outputs) > 1:
-            raise Misfit(f"Choose an output with --tensor. The model's are {self._listing}.")
-        self._check_batch(frame)
-        return next(iter(outputs.values()))
-
-    def _check_batch(self, frame: InputFrame) -> None:
-        if frame.x.ndim > 1 and len(frame.x) != 1:
-            raise ValueError(f"it is a batch of {len(frame.x)}, which only --task raw takes")
-
-    def _misfit(self, x: cb.Tensor, wanted: str) -> Misfit:
-        return Misfit(
-            f"--task {self._options.task} needs {wanted}, but the output is "
-            f"{x.dtype}{list(x.shape)}. Check the task; --task raw takes any model."
-        )
 
     def _check_labels(self, classes: int) -> None:
         if self._labels and not labels.fit(self._labels, classes):
@@ -97,30 +105,6 @@ class Task:
 
 def _counted(count: int, one: str, several: str) -> str:
     return f"{count} {one if count == 1 else several}"
-
-
-def floats(x: cb.Tensor) -> Any:
-    return x if x.dtype in (np.float16, np.float32) else x.astype(np.float32)
-
-
-def on_unit_range(values: NDArray[Any]) -> bool:
-    return not ((values < -1e-3) | (values > 1.001)).any()
-
-
-def as_nchw(x: Any, frame: InputFrame, channels: Sequence[int] = ()) -> Any:
-    """View an output as NCHW, preferably with one of these numbers of ``channels``.
-
-    Its layout need not be the input's, but its proportions are.
-    """
-    x = x[(None,) * (4 - x.ndim)] if x.ndim in (2, 3) else x
-    width, height = frame.geometry.tensor_size
-    orders = [(0, 1, 2, 3), (0, 3, 1, 2)][:: 1 if frame.spec().layout == "nchw" else -1]
-
-    def misfit(order: tuple[int, ...]) -> tuple[bool, float]:
-        _, depth, rows, columns = (x.shape[axis] for axis in order)
-        return depth not in channels, abs(math.log(rows * width / (columns * height)))
-
-    return x.transpose(min(orders, key=misfit)) if x.ndim == 4 and x.size else x
 
 
 def name_of(entry: dict[str, Any]) -> str:

@@ -7,17 +7,14 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from clbridge.cli.run.models import Outputs
+import clbridge as cb
 from clbridge.cli.run.reading import InputFrame
-from clbridge.cli.run.tasks.base import (
-    Result,
-    Task,
-)
+from clbridge.cli.run.tasks.base import Report, Result
 
 
-class Raw(Task):
-    def _read(self, outputs: Outputs, frame: InputFrame) -> Result:
-        arrays = {name: x.get() for name, x in outputs.items()}
+class Raw(Report):
+    def __call__(self, result: dict[str, cb.Tensor], frame: InputFrame) -> Result:
+        arrays = {name: x.get() for name, x in result.items()}
         described = {name: _statistics(array) for name, array in arrays.items()}
         summary = "; ".join(
             f"{name} {facts['dtype']}{facts['shape']}"

@@ -18,11 +18,13 @@ import pyopencl as cl
 import clbridge as cb
 from clbridge.cli.run import drawing, videos
 from clbridge.cli.run.console import Console
-from clbridge.cli.run.models import Model
 from clbridge.cli.run.paths import File, Names, member_name
 from clbridge.cli.run.reading import InputFrame, Leftover, Reader
-from clbridge.cli.run.tasks.base import Misfit, Result, Task
+from clbridge.cli.run.tasks.base import Report, Result, with_flags
 from clbridge.files import replacing
+from clbridge.pipeline.frame import Frame
+from clbridge.pipeline.runner import Runner
+from clbridge.pipeline.tasks.base import Misfit
 
 _FAILURES = (cb.BridgeError, cl.Error, ValueError, TypeError, OSError, MemoryError)
 _SIZE_HINT = " If the model needs sides that are multiples of N, pass --pad-multiple N or --tile"
@@ -70,9 +72,8 @@ class Job:
             return
         if self._sink is None:
             path = self._temporary("output")
-            assert frame.x.queue
             sink: Any = (
-                videos.encoder(frame.x.queue, path, frame.tags)
+                videos.encoder(frame.queue, path, frame.tags)
                 if ending == ".mp4"
                 else zipfile.ZipFile(path, "w")
             )
@@ -97,9 +98,9 @@ class Job:
             self.fail(failure)
 
 
-class Runner:
-    def __init__(self, model: Model, reader: Reader, task: Task, console: Console) -> None:
-        self._model, self._reader, self._task, self._console = model, reader, task, console
+class Batch:
+    def __init__(self, runner: Runner, reader: Reader, report: Report, console: Console) -> None:
+        self._runner, self._reader, self._describe, self._console = runner, reader, report, console
         self._mentioned: set[str] = set()
         #: What has been read and not reported. In place of a frame, None marks the end of a file.
         self._pending: collections.deque[tuple[Job, InputFrame | None]] = collections.deque()
@@ -132,16 +133,16 @@ class Runner:
                 job.error = "the run was stopped"
                 job.close()
             raise
-        self._task.finish()
+        self._describe.finish()
 
-    def _read(self, jobs: Sequence[Job]) -> Iterator[InputFrame]:
+    def _read(self, jobs: Sequence[Job]) -> Iterator[Frame]:
         for job in jobs:
             try:
                 for frame in () if job.error else self._reader.frames(job.file, self._expect):
                     if job.abandoned:
                         break
                     self._pending.append((job, frame))
-                    yield frame
+                    yield frame.for_pipeline
             except Leftover as error:
                 job.leftover = str(error)
             except _FAILURES as error:
@@ -151,37 +152,39 @@ class Runner:
     def _expect(self, frames: int) -> None:
         self._console.expect(max(frames - 1, 0))
 
-    def _stream(self, source: Iterator[InputFrame]) -> bool:
-        """Return False if the model fails on a frame. The next call reruns those after it."""
-        again = [frame for _, frame in self._pending if frame]
-        stream = self._model(itertools.chain(again, source))
+    def _stream(self, source: Iterator[Frame]) -> bool:
+        """Return False if the pipeline fails on a frame. The next call reruns those after it."""
+        again = [frame.for_pipeline for _, frame in self._pending if frame]
+        stream = self._runner.stream(itertools.chain(again, source))
         with contextlib.closing(stream):
             while True:
                 failure = outputs = None
                 try:
                     outputs = next(stream, None)
+                except Misfit as error:
+                    raise Misfit(with_flags(str(error))) from error
+                except ValueError as error:
+                    failure = with_flags(str(error))
                 except _FAILURES as error:
                     failure = str(error).strip() or "there is not enough memory"
+                    failure += _SIZE_HINT * self._reader.own_size
                 self._close_finished()
                 if not self._pending:
                     return True
                 job, frame = self._pending.popleft()
                 assert frame is not None
                 if outputs is None:
-                    job.error, job.abandoned = (
-                        f"{failure}{_SIZE_HINT * self._reader.own_size}",
-                        True,
-                    )
+                    job.error, job.abandoned = failure, True
                     return False
                 self._report(job, frame, outputs)
                 self._close_finished()
 
-    def _report(self, job: Job, frame: InputFrame, outputs: dict[str, cb.Tensor]) -> None:
+    def _report(self, job: Job, frame: InputFrame, outputs: Any) -> None:
         if job.abandoned:
             return
         record: dict[str, Any] = {"source": job.file.name}
         try:
-            result = self._task(outputs, frame)
+            result = self._describe(outputs, frame)
             job.save(frame, result)
         except Misfit:
             raise

@@ -2,15 +2,17 @@
 
 from __future__ import annotations
 
+import ast
+import contextlib
 import re
-from collections.abc import Mapping
-from typing import Any
+from collections.abc import Callable, Mapping
+from typing import Any, TypeAlias
 
 import numpy as np
 from numpy.typing import NDArray
 
-from clbridge.cli.run.models import Outputs
 from clbridge.integers import ceil_div
+from clbridge.pipeline.frame import Outputs
 from clbridge.postprocess.heads import boxes_and_scores
 
 #: Coordinates that run from 0 to 1 stay below this, even for a box that leaves the picture.
@@ -19,13 +21,14 @@ _NORMALIZED = 4
 _GRIDS = {"yolov5": (3, 1), "yolov8": (1, 2), "yolo11": (1, 2)}
 
 
-def likely(
-    outputs: Outputs, size: tuple[int, int], metadata: Mapping[str, str], names: int
-) -> str | None:
-    """Return the head that the evidence points to, if any.
+#: Gives a tensor's values. With it, the caller learns whether a guess rests on any.
+Read: TypeAlias = Callable[[Any], NDArray[Any]]
 
-    ``size`` is that of the model's input, and ``names`` counts the class names in its metadata.
-    """
+
+def likely(
+    outputs: Outputs, size: tuple[int, int], metadata: Mapping[str, str], read: Read
+) -> str | None:
+    """Return the head that the evidence points to, if any. ``size`` is the model's input's."""
     shapes = {name: x.shape for name, x in outputs.items()}
     rows = [x for x in outputs.values() if x.ndim == 3]
     if {"cls_8", "kps_8"} <= shapes.keys():
@@ -33,14 +36,14 @@ def likely(
     if {"dets", "labels"} <= shapes.keys() and len(shapes["labels"]) == 3:
         return "rfdetr"
     if "pred_boxes" in shapes and (found := shapes.keys() & {"logits", "pred_logits"}):
-        logits = outputs[found.pop()].get()
+        logits = read(outputs[found.pop()])
         if np.mean(logits.max(-1) < 0) > 0.5:  # With a sigmoid, most queries score low throughout.
             return "rtdetr"
         # Most of DETR's queries choose its last class, which means "no object".
         return "detr" if np.mean(logits.argmax(-1) == logits.shape[-1] - 1) > 0.5 else None
     if len(rows) == 2 and (pair := boxes_and_scores(shapes)):
-        return _with_scores(*(outputs[name].get() for name in pair))
-    return _alone(rows[0], _cells(size), metadata, names) if len(rows) == 1 else None
+        return _with_scores(*(read(outputs[name]) for name in pair))
+    return _alone(rows[0], _cells(size), metadata, read) if len(rows) == 1 else None
 
 
 def _with_scores(boxes: NDArray[Any], scores: NDArray[Any]) -> str | None:
@@ -57,7 +60,7 @@ def _with_scores(boxes: NDArray[Any], scores: NDArray[Any]) -> str | None:
     return "ssd" if background and rows.shape[1] > 1 else "boxes"
 
 
-def _alone(x: Any, cells: int, metadata: Mapping[str, str], names: int) -> str | None:
+def _alone(x: Any, cells: int, metadata: Mapping[str, str], read: Read) -> str | None:
     """Choose among the heads that are a single output."""
     _, first, second = x.shape
     if metadata.get("head") == "RTDETRDecoder":
@@ -71,12 +74,20 @@ def _alone(x: Any, cells: int, metadata: Mapping[str, str], names: int) -> str |
     if final or re.search(r"""['"]nms['"]: *[Tt]rue""", metadata.get("args", "")):
         return "yolov10"
     if second > 5 and first == cells:  # YOLOX gives each centre as an offset from its cell.
-        centres = x[..., :2].get()
+        centres = read(x[..., :2])
         if np.median(centres) < 1 and centres.min() < 0:
             return "yolox"
+    names = _count_names(metadata)
     if names and (first == 4 + names < second or (first, second) == (cells, 4 + names)):
         return "yolov8"
     return "yolov5" if names > 1 and second == 5 + names else None
+
+
+def _count_names(metadata: Mapping[str, str]) -> int:
+    """Ultralytics writes the names of the classes as a Python literal."""
+    with contextlib.suppress(ValueError, TypeError, SyntaxError, MemoryError, RecursionError):
+        return len(ast.literal_eval(metadata.get("names", "").strip()))
+    return 0
 
 
 def _cells(size: tuple[int, int]) -> int:
@@ -95,10 +106,10 @@ def oriented(outputs: Outputs, head: str, size: tuple[int, int]) -> Outputs:
     return {name: turned(x) for name, x in outputs.items()}
 
 
-def likely_normalized(outputs: Outputs, head: str) -> bool | None:
+def likely_normalized(outputs: Outputs, head: str, read: Read) -> bool | None:
     """For separate boxes and scores, tell the units if they are not those usual for ``head``."""
     pair = head in ("ssd", "boxes") and boxes_and_scores({n: x.shape for n, x in outputs.items()})
-    if not pair or not (boxes := outputs[pair[0]].get()).any():
+    if not pair or not (boxes := read(outputs[pair[0]])).any():
         return None
     return None if (found := _is_normalized(boxes)) == (head == "ssd") else found
 
@@ -123,19 +134,19 @@ def doubt(
         other = {"yolov10": "rtdetr", "yolov5": "yolox"}.get(head)
         return (
             "every box is a speck in the corner. "
-            + f"Such values are what --head {other} expects, so try that first. " * bool(other)
-            + "If the model's coordinates run from 0 to 1, pass --normalized."
+            + f"Such values are what head={other!r} expects, so try that first. " * bool(other)
+            + "If the model's coordinates run from 0 to 1, pass normalized=True."
         )
     if normalized and reach > _NORMALIZED:
-        cure = "Pass --no-normalized." if head == "ssd" else "Check --head and --normalized."
+        cure = "Pass normalized=False." if head == "ssd" else "Check head= and normalized=."
         return f"coordinates should run from 0 to 1, but these are far larger. {cure}"
     if corners is not None and np.mean((corners[:, 2:4] <= corners[:, :2]).any(axis=1)) > 0.25:
         return (
             "a box is two corners, but some of these end before they start, so they are probably "
-            "wrong. Check --head. For other ways to give a box, use clbridge.nms from Python."
+            "wrong. Check head=. For other ways to give a box, use clbridge.nms from Python."
         )
     if reach > 8 * max(size):
-        return "some boxes lie far outside the picture. Check --head."
+        return "some boxes lie far outside the picture. Check head=."
     if found["confidence"].max() > 1.01:
-        return "some scores are above 1. Check --head and --keypoints."
+        return "some scores are above 1. Check head= and keypoints=."
     return None

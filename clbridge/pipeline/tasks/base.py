@@ -1,0 +1,116 @@
+"""What the tasks share: the choice of an output, and a way to tell of their guesses."""
+
+from __future__ import annotations
+
+import warnings
+from collections.abc import Iterable
+from typing import Any, ClassVar
+
+from numpy.typing import NDArray
+
+from clbridge.errors import GuessWarning
+from clbridge.opencl import queues
+from clbridge.opencl.tensor import Tensor
+from clbridge.pipeline.frame import Frame, Outputs
+from clbridge.pipeline.tiling import Tiler
+from clbridge.preprocess.spec import PreprocessSpec
+from clbridge.session import Session, queue_of
+
+
+class Misfit(ValueError):
+    """The options do not fit the model, so every frame would fail alike."""
+
+
+class Observer:
+    """Hears what a task finds out. Messages name an option as ``head=`` or ``head='yolox'``."""
+
+    #: Whether every frame is checked against the guesses, although that waits for its results.
+    checks = False
+
+    def __init__(self) -> None:
+        self._noted: set[str] = set()
+
+    def note(self, text: str) -> None:
+        if text not in self._noted:
+            self._noted.add(text)
+            warnings.warn(text[0].upper() + text[1:], GuessWarning, stacklevel=2)
+
+    def classes(self, count: int | None, head: str | None = None) -> Iterable[int] | None:
+        """Hear how many classes the model has. For a ``head``, return any that are to be kept."""
+        return None
+
+
+class Task:
+    name: ClassVar[str]
+    #: Its options, apart from those of every task.
+    options: ClassVar[tuple[str, ...]] = ()
+
+    def __init__(
+        self,
+        session: Session,
+        observer: Observer,
+        tensor: str | None = None,
+        kernels: queues.Kernels = "auto",
+    ) -> None:
+        self._session, self._queue, self._observer = session, queue_of(session), observer
+        queues.info_of(self._queue).cpu_shaped(kernels)
+        self.kernels, self._tensor = kernels, tensor
+        #: Whether a guess is still open. Until none is, ``finish`` reads values on the host.
+        self.guessing = False
+        self._listing = ", ".join(f"{info.name!r} ({info})" for info in session.outputs)
+        if tensor not in (None, *(info.name for info in session.outputs)):
+            raise Misfit(f"There is no output {tensor!r}. The model's are {self._listing}.")
+
+    @property
+    def reads_values(self) -> bool:
+        """If not, ``finish`` only submits plans, which depend on no value."""
+        return self.guessing or self._observer.checks
+
+    def chosen(self, outputs: Outputs) -> Outputs:
+        return outputs if self._tensor is None else {self._tensor: outputs[self._tensor]}
+
+    def tiler(self, spec: PreprocessSpec) -> Tiler | None:
+        """Make the tiler that is to run the model, if the task uses one."""
+        return None
+
+    def begin(self, frame: Frame, wait_for: queues.WaitFor) -> None:
+        """Take from the frame's source what ``finish`` will need."""
+
+    def finish(self, outputs: Outputs, frame: Frame, out: Any) -> Any:
+        """Make the result of the ``chosen`` outputs."""
+        raise NotImplementedError
+
+    def replayed(self, frame: Frame) -> None:
+        """A recording has stood in for ``finish``."""
+
+    def assemble(self, parts: Outputs, out: Any) -> Any:
+        """Make a result of its tensors."""
+        (result,) = parts.values()
+        return result
+
+    def _sole(self, outputs: Outputs) -> Tensor:
+        if len(outputs) > 1:
+            raise Misfit(f"Choose an output with tensor=. The model's are {self._listing}.")
+        return next(iter(outputs.values()))
+
+    def _misfit(self, x: Tensor, wanted: str) -> Misfit:
+        return Misfit(
+            f"task={self.name!r} needs {wanted}, but the output is {x.dtype}{list(x.shape)}. "
+            "Check the task; task='raw' takes any model."
+        )
+
+
+class Raw(Task):
+    """The model's outputs as they are. The session itself writes them to ``out``."""
+
+    name = "raw"
+
+    def finish(self, outputs: Outputs, frame: Frame, out: Any) -> Outputs:
+        return outputs
+
+    def assemble(self, parts: Outputs, out: Any) -> Outputs:
+        return parts
+
+
+def on_unit_range(values: NDArray[Any]) -> bool:
+    return not ((values < -1e-3) | (values > 1.001)).any()

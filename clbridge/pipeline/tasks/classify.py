@@ -1,0 +1,55 @@
+"""The classes with the highest scores."""
+
+from __future__ import annotations
+
+from typing import Any
+
+from numpy.typing import NDArray
+
+from clbridge.errors import integer
+from clbridge.frames.records import flag
+from clbridge.opencl.tensor import Tensor
+from clbridge.opencl.wrapping import wrap
+from clbridge.pipeline.frame import Frame, Outputs
+from clbridge.pipeline.tasks.base import Misfit, Task, on_unit_range
+from clbridge.postprocess.levels import floats
+from clbridge.postprocess.topk import topk
+
+
+class Classify(Task):
+    name, options = "classify", ("k", "softmax")
+
+    def __init__(self, *shared: Any, k: int = 5, softmax: bool | None = None, **more: Any) -> None:
+        super().__init__(*shared, **more)
+        self._k, self._stated = integer("k", k, 1), softmax is not None
+        self._softmax, self.guessing = self._stated and flag("softmax", softmax), not self._stated
+
+    def finish(self, outputs: Outputs, frame: Frame, out: Any) -> tuple[Tensor, Tensor]:
+        x = self._sole(outputs)
+        if sum(length != 1 for length in x.shape) > 1 or not x.size:
+            raise self._misfit(x, "one score for each class")
+        if x.size == 1 and x.dtype.kind != "f":
+            raise self._misfit(x, "one score for each class, and not the class itself")
+        self._observer.classes(x.size)
+        if self.reads_values and not self._stated:
+            self._weigh(x.get(), frame)
+        row = floats(wrap(self._queue, x, (1, 1, 1, x.size)))[0, 0]
+        k = min(self._k, x.size)
+        return topk(row, k, softmax=self._softmax, out=out, kernels=self.kernels)
+
+    def assemble(self, parts: Outputs, out: Any) -> tuple[Tensor, ...]:
+        return tuple(parts.values())
+
+    def _weigh(self, scores: NDArray[Any], frame: Frame) -> None:
+        """The first frame with evidence decides, so that all scores mean the same."""
+        either = scores.dtype.kind == "f" and scores.size > 1
+        logits = either and not on_unit_range(scores)
+        if self.guessing:
+            self._softmax = logits
+            sums_to_one = abs(scores.sum(dtype=float) - 1) < 0.01
+            self.guessing = either and not (logits or sums_to_one) and frame.is_blank
+        elif logits and not self._softmax:
+            raise Misfit(
+                "The scores of some pictures are between 0 and 1 and those of others are not. "
+                "Pass softmax=True or softmax=False."
+            )
