@@ -24,7 +24,8 @@ from clbridge.compiler.ops import RULES
 from clbridge.frames import pixel_formats
 from clbridge.opencl import drivers
 from clbridge.postprocess.heads import HEADS
-from tests.support import machine
+from tests.bridge.conftest import provider_named
+from tests.support import frames, machine
 from tests.support.memory import buffer_of, contents, tensor_of
 from tests.support.models import model
 
@@ -49,7 +50,7 @@ TRAINED = {
     "super-resolution-10.onnx": "super_resolution.onnx",
 }
 #: What marks the blocks that have a test of their own.
-TESTED_APART = ("program.ramp", "cv2.UMat(", "@rule(", "PixelFormat(", "HEADS[")
+TESTED_APART = ("program.ramp", "cv2.UMat(", "@rule(", "PixelFormat(", "HEADS[", "clip.nv12")
 
 
 def text_of(name):
@@ -187,10 +188,33 @@ def test_the_tutorial_with_trained_models(follow, data):
 def test_python(world, code):
     if "session.state" in code:
         world["session"] = cb.Session(world["queue"], RECURRENT, provider="cpu")
-    if "cb.Tiler" in code:
+    if "upscaler.onnx" in code:
         onnx.save(UPSCALER, "upscaler.onnx")
     exec(code, world)
     world["queue"].finish()
+
+
+@pytest.mark.providers
+@pytest.mark.unguarded
+def test_the_program_for_windows(data, choice_of_device, tmp_path, monkeypatch, capsys):
+    provider_named("directml")
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.setenv("PYOPENCL_CTX", choice_of_device)
+    shutil.copy(data / "models" / "fastestdet.onnx", tmp_path)
+    photos = (
+        cv2.resize(frames.photo(data, name), (1920, 1080)) for name in ("chelsea", "astronaut")
+    )
+    np.hstack([frames.tight("nv12", frames.encoded(x, "bt709")) for x in photos]).tofile(
+        "clip.nv12"
+    )
+    code = block("clip.nv12")
+    exec(code, shared := {})
+    assert "\n0 bytes copied to and from the model, in 2 runs\n" in capsys.readouterr().out
+    exec(code.replace('"directml", route="shared"', '"cpu"'), plain := {})
+    assert (shared["session"].provider, plain["session"].provider) == ("directml", "cpu")
+    for found, expected in zip(shared["boxes"], plain["boxes"], strict=True):
+        assert len(expected)
+        assert_allclose(found, expected, atol=0.5, strict=True)
 
 
 def test_adding_an_operator(queue):

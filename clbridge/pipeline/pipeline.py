@@ -113,7 +113,7 @@ class Pipeline:
                 been yielded. With 1, nothing overlaps.
 
         Returns:
-            A generator that yields each frame's result, in order. Each step blocks until that
+            A generator that yields each frame's result, in order. Each step may block until that
             frame's model has run. The results are in new memory, which the caller owns.
 
         Example:

@@ -124,12 +124,28 @@ class Runner:
 
     def stream(self, frames: Iterable[Frame], depth: int = 2) -> Generator[Any, None, None]:
         """Each frame's source has been read before the next frame is asked for."""
-        if self._tiler:
+        # On a CPU, a model that is only kernels has no transfers to hide, and no cores to spare.
+        replays = self._on_device and not self._task.observer.checks
+        if self._tiler or (replays and queues.info_of(self._queue).cpu):
+            return self._one_by_one(frames, depth)
+        return self._overlapped(frames, depth)
+
+    def _one_by_one(self, frames: Iterable[Frame], depth: int) -> Generator[Any, None, None]:
+        pending: collections.deque[Any] = collections.deque()
+        try:
             for frame in frames:
-                result = self.run(frame)
-                result.finish()
-                yield result
-            return
+                pending.append(self.run(frame))
+                events = [event for x in _parts(pending[-1]).values() for event in x.events]
+                if len(pending) == depth:
+                    yield pending.popleft()
+                for event in events:
+                    event.wait()
+        except Exception:
+            yield from pending
+            raise
+        yield from pending
+
+    def _overlapped(self, frames: Iterable[Frame], depth: int) -> Generator[Any, None, None]:
         pending: collections.deque[tuple[Frame, _Memory | None]] = collections.deque()
 
         def inputs() -> Iterator[Tensor]:

@@ -12,6 +12,7 @@ from clbridge.bridge.shared.direct3d import Device
 from clbridge.bridge.shared.pool import Pool
 from clbridge.errors import BridgeError
 from clbridge.hardware import from_opencl, providers
+from clbridge.hardware.discovery import placements
 from clbridge.hardware.providers import DIRECTML, ProviderChoice
 from clbridge.model.calls import Calls
 from clbridge.model.engine import Engine, EngineInfo
@@ -48,6 +49,9 @@ def checked_provider(info: QueueInfo, choice: ProviderChoice) -> ProviderChoice:
         )
     if why := obstacle(info.device, info.unified):
         raise BridgeError(why)
+    placed = placements(DIRECTML, settings, info.device)[-1].options | settings
+    if not placed.keys() & DIRECTML.selectors:  # DirectML would not say which adapter it takes.
+        settings = settings | {"device_id": "0"}
     return DIRECTML.name, settings
 
 

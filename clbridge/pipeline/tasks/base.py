@@ -52,7 +52,7 @@ class Task:
         tensor: str | None = None,
         kernels: queues.Kernels = "auto",
     ) -> None:
-        self._session, self._queue, self._observer = session, queue_of(session), observer
+        self._session, self._queue, self.observer = session, queue_of(session), observer
         queues.info_of(self._queue).cpu_shaped(kernels)
         self.kernels, self._tensor = kernels, tensor
         #: Whether a guess is still open. Until none is, ``finish`` reads values on the host.
@@ -64,7 +64,7 @@ class Task:
     @property
     def reads_values(self) -> bool:
         """If not, ``finish`` only submits plans, which depend on no value."""
-        return self.guessing or self._observer.checks
+        return self.guessing or self.observer.checks
 
     def chosen(self, outputs: Outputs) -> Outputs:
         return outputs if self._tensor is None else {self._tensor: outputs[self._tensor]}

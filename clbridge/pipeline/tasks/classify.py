@@ -30,7 +30,7 @@ class Classify(Task):
             raise self._misfit(x, "one score for each class")
         if x.size == 1 and x.dtype.kind != "f":
             raise self._misfit(x, "one score for each class, and not the class itself")
-        self._observer.classes(x.size)
+        self.observer.classes(x.size)
         if self.reads_values and not self._stated:
             self._weigh(x.get(), frame)
         row = floats(wrap(self._queue, x, (1, 1, 1, x.size)))[0, 0]

@@ -69,7 +69,7 @@ class Detect(Task):
             return detect(nothing, "yolov10", limit=self._rules.get("limit", 300), out=out)
         outputs = heads.oriented(outputs, how.head, size)
         arguments: dict[str, Any] = self._rules | how.arguments | {"kernels": self.kernels}
-        if self._observer.checks or (self.guessing and not self._head):
+        if self.observer.checks or (self.guessing and not self._head):
             # Mapping to the frame clips the boxes, which would hide what is wrong with them.
             everything: dict[str, Any] = arguments | {"classes": None}
             (found,) = detect(outputs, how.head, size=size, **everything).get()
@@ -101,7 +101,7 @@ class Detect(Task):
         if len(found["xyxy"]) and (
             doubt := heads.doubt(how.head, found, corners, given.normalized, size)
         ):
-            self._observer.note(f"as head={how.head!r}, {doubt}")
+            self.observer.note(f"as head={how.head!r}, {doubt}")
 
     def _decide(self, outputs: Outputs, frame: Frame) -> _Decoding | None:
         """Return None if the frame is blank, and its values tell no head."""
@@ -112,10 +112,10 @@ class Detect(Task):
             return np.asarray(x.get())
 
         head, normalized, likely = self._head, self._reading.get("normalized"), None
-        if not head or self._observer.checks:
+        if not head or self.observer.checks:
             likely = heads.likely(outputs, size, self._metadata, read)
         if head and likely and HEADS[likely] != HEADS[head]:
-            self._observer.note(f"this model looks like head={likely!r}, and not like {head=}.")
+            self.observer.note(f"this model looks like head={likely!r}, and not like {head=}.")
         if not head:
             if not likely and values and frame.is_blank:
                 return None
@@ -128,7 +128,7 @@ class Detect(Task):
             if normalized is None:
                 normalized = heads.likely_normalized(outputs, head, read)
             units = "" if normalized is None else f" {normalized=}"
-            self._observer.note(f"reading the outputs as {head=}{units}.")
+            self.observer.note(f"reading the outputs as {head=}{units}.")
 
         # Ultralytics' segmenting models add mask coefficients, one for each prototype.
         prototypes = sum(x.shape[1] for x in outputs.values() if x.ndim == 4)
@@ -136,7 +136,7 @@ class Detect(Task):
         arguments |= self._reading | {"keypoints": self._keypoints(), "normalized": normalized}
         given = candidates_of(heads.oriented(outputs, head, size), head, size, **arguments)
         count = None if given.classes else given.first_class + given.scores.shape[2]
-        if wanted := self._observer.classes(count, head):
+        if wanted := self.observer.classes(count, head):
             arguments["classes"] = wanted
         return _Decoding(head, arguments, given, bool(values) and not self._head)
 

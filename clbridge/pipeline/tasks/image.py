@@ -83,7 +83,7 @@ class Image(Task):
             )
         border = self._probe(spec) if self._border is None else self._border
         if border and self._border is None:
-            self._observer.note(
+            self.observer.note(
                 f"the model seems to trim {border} pixels a side. If it does not, pass border=."
             )
         options: dict[str, Any] = {
@@ -181,7 +181,7 @@ class Image(Task):
             )
             border = self._probe(plain)
         if border:
-            self._observer.note(
+            self.observer.note(
                 f"the model seems to trim {border} pixels a side, so the result lacks them. To "
                 "keep them, pass tile=True. If it trims nothing, pass border=0."
             )
@@ -217,7 +217,7 @@ class Image(Task):
             return bool(np.mean((sample < low - slack) | (sample > high + slack)) < 0.05)
 
         if np.isnan(values).any():
-            self._observer.note(
+            self.observer.note(
                 "the output has NaN, which comes out black. Check scale= and dtype=."
             )
         usual = next((ends for ends in _USUAL_RANGES if fits(values, *ends)), None)
@@ -226,7 +226,7 @@ class Image(Task):
         flat = 0 < np.ptp(values) < (high - low) / 16 and np.ptp(given) > (high - low) / 4
         if narrower or flat or not fits(values, low, high):
             fills = usual and np.ptp(values) >= (usual[1] - usual[0]) / 4
-            self._observer.note(
+            self.observer.note(
                 f"the output's values do not seem to run from {low:.3g} to {high:.3g}, so the "
                 "result may be too dark or too bright. Pass the values for black and white, as "
                 f"in output_range={usual if fills else 'auto'!r}."

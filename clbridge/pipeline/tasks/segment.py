@@ -32,7 +32,7 @@ class Segment(Task):
             raise self._misfit(given, "[1, classes, height, width]")
         if x.shape[1] > 1:
             self.guessing = False
-            self._observer.classes(x.shape[1])
+            self.observer.classes(x.shape[1])
             return class_map(floats(x), geometry=geometry, out=out, kernels=self.kernels)
         if self.reads_values:
             self._weigh(x.get(), frame)
@@ -52,13 +52,13 @@ class Segment(Task):
                     "The output is whole numbers, but not classes, which run from 0 to 65,535."
                 )
         elif self._stated or (values < 0).any() or (values % 1).any():
-            self._observer.classes(2)
+            self.observer.classes(2)
             if not self._stated and not on_unit_range(values):
                 self._threshold, self.guessing = 0.0, False
             elif self.guessing:
                 self.guessing = frame.is_blank
         elif self.guessing and not np.isin(values, (0, 1, 255)).all():
-            self._observer.note(
+            self.observer.note(
                 "the output holds whole numbers, which are taken for classes. If they are scores, "
                 "pass threshold=."
             )
