@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import importlib
+import inspect
 import operator
 from collections.abc import Collection
 from types import ModuleType
@@ -28,6 +29,14 @@ class MatrixUnitWarning(RuntimeWarning):
 
 class GuessWarning(RuntimeWarning):
     """A pipeline has guessed how to read a model's output, or doubts the way that it was told."""
+
+
+def caller_level() -> int:
+    """Find the ``stacklevel`` of the first frame outside clbridge. It varies by caller."""
+    level, frame = 0, inspect.currentframe()
+    while frame and frame.f_globals.get("__name__", "").startswith("clbridge."):
+        level, frame = level + 1, frame.f_back
+    return level
 
 
 def integer(name: str, value: Any, low: int | None = None, high: int | None = None) -> int:

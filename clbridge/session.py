@@ -20,7 +20,7 @@ from clbridge.model.engine import Engine, Node, PendingRun, Transfer
 from clbridge.model.signature import TensorInfo, admits, fixed
 from clbridge.model.source import ModelSource
 from clbridge.model.state import State, unpack
-from clbridge.opencl import queues
+from clbridge.opencl import queues, tracing
 from clbridge.opencl.tensor import Tensor
 from clbridge.opencl.wrapping import Source
 
@@ -300,6 +300,12 @@ class Session:
 
 def queue_of(session: Session) -> cl.CommandQueue:
     return session._queue
+
+
+def note_replay(session: Session, transfers: tuple[Transfer, ...]) -> None:
+    """Count a run that a pipeline has replayed without the session."""
+    session._engine.transfers = transfers
+    tracing.run(transfers)
 
 
 def metadata_of(session: Session) -> Mapping[str, str]:

@@ -5,6 +5,7 @@ from __future__ import annotations
 import contextlib
 import importlib
 import io
+import itertools
 import re
 import warnings
 from collections.abc import Callable
@@ -42,6 +43,16 @@ class Photo(NamedTuple):
         full = np.iinfo(rgb.dtype).max
         rgb = full - np.rint((full - rgb) * (alpha / np.float32(full))).astype(alpha.dtype, "C")
         return Photo(rgb, self.profile, [*self.dropped, "transparency (which becomes white)"])
+
+
+def bled(rgba: NDArray[Any]) -> NDArray[Any]:
+    """Give invisible pixels near an edge the colour beside them, which a filter may then mix in."""
+    rgba, seen = rgba.copy(), rgba[..., 3] > 0
+    for step, axis, direction in itertools.product((1, 2, 4, 8), (0, 1), (1, -1)):
+        rgb, known = (x.swapaxes(0, axis)[::direction] for x in (rgba[..., :3], seen))
+        new = known[:-step] & ~known[step:]
+        rgb[step:][new], known[step:][new] = rgb[:-step][new], True
+    return rgba
 
 
 def _pillow(module: str = "Image") -> Any:

@@ -13,12 +13,12 @@ from numpy.typing import NDArray
 from clbridge.bridge import loading
 from clbridge.bridge.routes import RouteChoice, checked_route
 from clbridge.compiler import graph, units
-from clbridge.compiler.planner import Planner, caller_level
+from clbridge.compiler.planner import Planner
 from clbridge.compiler.runs import DeviceRun, Record, transfers_of
 from clbridge.compiler.state import DeviceState
 from clbridge.compiler.target import Target
 from clbridge.compiler.tuning.tuner import time_limit
-from clbridge.errors import MatrixUnitWarning, choice
+from clbridge.errors import MatrixUnitWarning, caller_level, choice
 from clbridge.hardware import runtime
 from clbridge.hardware.providers import OPENCL, Settings
 from clbridge.model.engine import Call, EngineInfo, Links, Transfer
@@ -108,6 +108,10 @@ class OpenCLEngine:
     @property
     def transfers(self) -> tuple[Transfer, ...]:
         return transfers_of(self.records)
+
+    @transfers.setter
+    def transfers(self, transfers: tuple[Transfer, ...]) -> None:
+        self.records = list(transfers)
 
     def metadata(self) -> Mapping[str, str]:
         return self._metadata

@@ -5,7 +5,6 @@ from __future__ import annotations
 import contextlib
 import dataclasses
 import functools
-import inspect
 import threading
 import warnings
 from collections.abc import Callable, Mapping
@@ -24,7 +23,7 @@ from clbridge.compiler.stages import Compiler, Result
 from clbridge.compiler.target import Target
 from clbridge.compiler.tuning.tuner import Tuner
 from clbridge.compiler.views import View, constant
-from clbridge.errors import BridgeError, MatrixUnitWarning
+from clbridge.errors import BridgeError, MatrixUnitWarning, caller_level
 from clbridge.model.engine import Node
 from clbridge.model.signature import admits, fixed
 from clbridge.opencl.binding import CheckFailed, GroupTooLarge, bind
@@ -246,11 +245,3 @@ def _outline(layout: Layout, cpu: bool) -> object:
     """What a plan depends on, of all that a layout says."""
     strides = None if layout.dense else layout.strides
     return layout.shape, strides, layout.dtype, _alignment(layout, cpu)
-
-
-def caller_level() -> int:
-    """Find the ``stacklevel`` of the first frame outside clbridge. It varies by caller."""
-    level, frame = 0, inspect.currentframe()
-    while frame and frame.f_globals.get("__name__", "").startswith("clbridge."):
-        level, frame = level + 1, frame.f_back
-    return level

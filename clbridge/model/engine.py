@@ -128,12 +128,11 @@ class CarriedValues(Protocol):
 
 
 class Engine(Protocol):
-    @property
-    def info(self) -> EngineInfo: ...
+    #: The records of the last run to finish.
+    transfers: tuple[Transfer, ...]
 
     @property
-    def transfers(self) -> tuple[Transfer, ...]:
-        """The records of the last run to finish."""
+    def info(self) -> EngineInfo: ...
 
     def metadata(self) -> Mapping[str, str]:
         """The model's own ``metadata_props``."""

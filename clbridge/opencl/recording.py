@@ -3,20 +3,20 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Hashable
-from typing import Any, Literal, NamedTuple
+from typing import Any, Literal, NamedTuple, TypeVar
 
 import pyopencl as cl
 
 from clbridge.opencl import executor, queues
 from clbridge.opencl.executor import Submission
 from clbridge.opencl.operations import gather
-from clbridge.opencl.queues import Scratch
+from clbridge.opencl.queues import MAX_PLANS, Scratch
 from clbridge.opencl.replay import Slots
 from clbridge.opencl.tensor import Tensor, empty, tensor_layout, with_layout
 from clbridge.plans.cache import PlanCache
 from clbridge.plans.layout import Layout
 
-MAX_RECORDINGS = 64
+_T = TypeVar("_T")
 
 
 class _Recording(NamedTuple):
@@ -28,6 +28,7 @@ class _Recording(NamedTuple):
     scratch: dict[int, int]
     #: The memory and the layout of each result.
     results: dict[str, tuple[str | int, Layout]]
+    facts: Any
 
 
 class Recordings:
@@ -35,34 +36,34 @@ class Recordings:
 
     def __init__(self, queue: cl.CommandQueue) -> None:
         self._queue, self._info, self._scratch = queue, queues.info_of(queue), Scratch()
-        self._known: PlanCache[_Recording | Literal["seen", "unfit"]] = PlanCache(MAX_RECORDINGS)
+        self._known: PlanCache[_Recording | Literal["seen", "unfit"]] = PlanCache(MAX_PLANS)
 
     def run(
         self,
-        work: Callable[[], dict[str, Tensor]],
+        work: Callable[[], tuple[dict[str, Tensor], _T]],
         options: Hashable,
         operands: dict[str, Any],
         wait_for: queues.WaitFor,
-    ) -> tuple[dict[str, Tensor], bool]:
-        """Return the results of ``work``, and whether a replay stood in for it.
+    ) -> tuple[dict[str, Tensor], _T, bool]:
+        """Return the tensors and any facts that ``work`` gives, and whether it was replayed.
 
         ``work`` may do nothing but submit plans, which may depend only on ``options`` and the
         layouts of ``operands``. It is recorded in its second call, as the first may prepare things.
         """
         if executor.is_recording():
-            return work(), False
+            return *work(), False
         described, slots, tensors = gather(self._queue, operands)
         known = self._known.get(key := (options, *described))
         if isinstance(known, _Recording):
-            return self._replay(known, slots, tensors, wait_for), True
+            return self._replay(known, slots, tensors, wait_for), known.facts, True
         if known != "seen":
-            results = work()
+            results, facts = work()
             self._known.put(key, known or "seen")
-            return results, False
+            return results, facts, False
         with executor.recording() as submissions:
-            results = work()
-        self._known.put(key, _recording_of(submissions, slots, results) or "unfit")
-        return results, False
+            results, facts = work()
+        self._known.put(key, _recording_of(submissions, slots, results, facts) or "unfit")
+        return results, facts, False
 
     def _replay(
         self,
@@ -92,7 +93,7 @@ class Recordings:
 
 
 def _recording_of(
-    submissions: list[Submission], operands: Slots, results: dict[str, Tensor]
+    submissions: list[Submission], operands: Slots, results: dict[str, Tensor], facts: Any
 ) -> _Recording | None:
     """Return None if any memory cannot be accounted for."""
     names: dict[Any, Any] = {memory: slot for slot, memory in operands.items()} | {None: None}
@@ -115,4 +116,4 @@ def _recording_of(
         if not (whole or name in operands):
             return None
     distinct = len({name for name, _ in places.values()}) == len(places)
-    return _Recording(named, scratch, places) if distinct and not unused else None
+    return _Recording(named, scratch, places, facts) if distinct and not unused else None

@@ -39,6 +39,8 @@ class Frame:
     alpha: Tensor | None = None
     #: The pixel format of a picture that is made from this frame, if not the pipeline's.
     output_format: str | None = None
+    #: The whole format of that picture, once it is made.
+    result_format: FrameFormat | None = None
 
     def levels(self) -> NDArray[np.float32]:
         """A sample of the model's input without its padding, on 0..255. The call blocks."""

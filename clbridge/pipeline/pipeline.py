@@ -16,7 +16,6 @@ from clbridge.pipeline import tasks
 from clbridge.pipeline.frame import Frame
 from clbridge.pipeline.runner import Runner
 from clbridge.pipeline.tasks.base import Observer
-from clbridge.pipeline.tasks.image import Image
 from clbridge.preprocess.preprocessor import FrameSource
 from clbridge.preprocess.spec import PreprocessSpec
 from clbridge.session import Session
@@ -58,16 +57,16 @@ class Pipeline:
             raise TypeError(f"session must be a Session, got {type(session).__name__}")
         if not isinstance(spec, PreprocessSpec):
             raise TypeError(f"spec must be a PreprocessSpec, got {type(spec).__name__}")
-        self._spec, self._task = spec, tasks.create(session, task, options, Observer())
-        tiler = self._task.tiler(spec)
+        reading = tasks.create(session, task, options, Observer())
+        tiler = reading.tiler(spec)
         if tiler is None:
             _check_input(session, spec)
-        self._runner = Runner(session, self._task, tiler)
+        self._spec, self._runner = spec, Runner(session, reading, tiler)
 
     @property
     def result_format(self) -> FrameFormat | None:
         """The format and size of the image task's latest result, or None if there is none."""
-        return self._task.result_format if isinstance(self._task, Image) else None
+        return self._runner.result_format
 
     def __call__(
         self,

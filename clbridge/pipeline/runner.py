@@ -11,8 +11,9 @@ from typing import Any
 
 import pyopencl as cl
 
+from clbridge.frames.format import FrameFormat
 from clbridge.frames.tensor_format import tensor_shape
-from clbridge.opencl import queues, tracing
+from clbridge.opencl import queues
 from clbridge.opencl.recording import Recordings
 from clbridge.opencl.tensor import Tensor
 from clbridge.pipeline.frame import Frame, Outputs
@@ -21,7 +22,7 @@ from clbridge.pipeline.tiling import Tiler
 from clbridge.plans.planes import by_part
 from clbridge.postprocess.detections import Detections
 from clbridge.preprocess.preprocessor import Preprocessor
-from clbridge.session import Session, queue_of
+from clbridge.session import Session, note_replay, queue_of
 
 
 @dataclasses.dataclass
@@ -44,6 +45,8 @@ class Runner:
         self._recordings = Recordings(self._queue)
         #: Whether the model is only kernels, so that a whole frame can be replayed.
         self._on_device = session.provider == "opencl"
+        #: That of the latest picture.
+        self.result_format: FrameFormat | None = None
         self._idle: list[_Memory] = []
         # The shape of any other output may depend on the data.
         known = set(self._input.shape or ()) - {None}
@@ -54,14 +57,18 @@ class Runner:
         ]
 
     def run(self, frame: Frame, out: Any = None, wait_for: queues.WaitFor = None) -> Any:
+        def work() -> tuple[Outputs, Any]:
+            parts = _parts(self._step_by_step(frame, out, wait_for))
+            return parts, (frame.result_format, self._session.transfers)
+
         try:
             wait_for = queues.foreign_events(self._queue, wait_for)
             if self._tiler:
                 return self._in_tiles(self._tiler, frame, out, wait_for)
             if not self._on_device or self._task.reads_values:
                 return self._step_by_step(frame, out, wait_for)
-            parts, replayed = self._recordings.run(
-                lambda: _parts(self._step_by_step(frame, out, wait_for)),
+            parts, (frame.result_format, transfers), replayed = self._recordings.run(
+                work,
                 ("frame", frame.fmt, frame.spec),
                 by_part("source", frame.source) | _slots(out),
                 wait_for,
@@ -69,14 +76,15 @@ class Runner:
         except cl.Error as error:
             raise queues.driver_error("running the pipeline", error) from error
         if replayed:
-            self._task.replayed(frame)
-            if tracing.listeners:
-                tracing.run(self._session.transfers)
+            note_replay(self._session, transfers)
+            self.result_format = frame.result_format
         return self._task.assemble(parts, out)
 
     def _step_by_step(self, frame: Frame, out: Any, wait_for: queues.WaitFor) -> Any:
         memory = self._prepare(frame, wait_for)
         raw = isinstance(self._task, Raw)
+        if raw and self._task.tensor and not isinstance(out, Mapping | None):
+            out = {self._task.tensor: out}
         outputs = self._session.run(frame.x, out=out if raw else memory.outputs)
         if self._on_device:
             self._on_device = all(t.route == "device" for t in self._session.transfers)
@@ -102,17 +110,18 @@ class Runner:
 
     def _finish(self, outputs: Outputs, frame: Frame, out: Any) -> Any:
         task, outputs = self._task, self._task.chosen(outputs)
-        if task.reads_values or isinstance(task, Raw):
-            return task.finish(outputs, frame, out)
+        if task.reads_values or self._tiler or isinstance(task, Raw):
+            result = task.finish(outputs, frame, out)
+            self.result_format = frame.result_format
+            return result
         operands = {f"output {name}": y for name, y in outputs.items()} | {"alpha": frame.alpha}
-        parts, replayed = self._recordings.run(
-            lambda: _parts(task.finish(outputs, frame, out)),
+        parts, frame.result_format, _ = self._recordings.run(
+            lambda: (_parts(task.finish(outputs, frame, out)), frame.result_format),
             ("result", frame.fmt, frame.spec),
             operands | _slots(out),
             None,
         )
-        if replayed:
-            task.replayed(frame)
+        self.result_format = frame.result_format
         return task.assemble(parts, out)
 
     def _in_tiles(self, tiler: Tiler, frame: Frame, out: Any, wait_for: queues.WaitFor) -> Any:
@@ -120,7 +129,7 @@ class Runner:
         y = tiler(frame.source, frame.fmt, wait_for=wait_for)
         if self._task.reads_values:  # A small copy of the frame does for the checks.
             frame.x = self._preprocessor(frame.spec)(frame.source, frame.fmt)
-        return self._task.finish({self._session.outputs[0].name: y}, frame, out)
+        return self._finish({self._session.outputs[0].name: y}, frame, out)
 
     def stream(self, frames: Iterable[Frame], depth: int = 2) -> Generator[Any, None, None]:
         """Each frame's source has been read before the next frame is asked for."""

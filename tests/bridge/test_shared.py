@@ -170,8 +170,8 @@ def test_a_buffer_is_not_reused_while_a_command_needs_it(queue, shared):
 def test_results_outlive_later_runs_and_the_session(queue, shared, resources):
     session = shared(queue, unary("Neg", "float[4]"))
     x = session.empty("x")
-    view, buffer, foreign = (session.run(x.fill(n))["y"] for n in (1, 2, 3))
-    view, buffer = view[1:], buffer.base_data
+    view, buffer, foreign, part = (session.run(x.fill(n))["y"] for n in (1, 2, 3, 4))
+    view, buffer, part = view[1:], buffer.base_data, part.base_data.get_sub_region(0, 16)
     foreign = cl.Buffer.from_int_ptr(foreign.base_data.int_ptr)  # As a C library would hold it.
     for _ in range(30):
         session.run(x.fill(9))
@@ -181,8 +181,9 @@ def test_results_outlive_later_runs_and_the_session(queue, shared, resources):
     assert view.get().tolist() == [-1] * 3
     assert cb.wrap(queue, buffer, 4, "f").get().tolist() == [-2] * 4
     assert cb.wrap(queue, foreign, 4, "f").get().tolist() == [-3] * 4
+    assert later.run(part)["y"].get().tolist() == [4] * 4
 
-    del view, buffer, foreign, later
+    del view, buffer, foreign, part, later
     queue.finish()
     shared(queue, unary("Neg", "float[4]"))
     queue.finish()

@@ -213,3 +213,11 @@ def test_a_title_in_windows_1252(run):
     assert b"Cafe" in path.read_bytes()
     path.write_bytes(path.read_bytes().replace(b"Cafe", "Café".encode("cp1252")))
     assert run(COPY, path)[0].endswith("old.image.mp4")
+
+
+def test_invisible_pixels_do_not_darken_an_edge(run):
+    rgba = np.zeros((32, 32, 4), np.uint8)
+    rgba[9:22, 9:22] = 255
+    found, _ = run(COPY, rgba, "--size=48x48")
+    visible = found[found[..., 3] > 0]
+    assert (visible[:, :3] == 255).all() and visible[:, 3].min() < 128

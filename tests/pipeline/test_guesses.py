@@ -74,3 +74,39 @@ def test_a_doubtful_range_is_mentioned_once(load, queue):
     with pytest.warns(RuntimeWarning, match=r"output_range=\(-1, 1\)"):
         pipeline(tensor_of(queue, PICTURE), FORMAT)
     pipeline(tensor_of(queue, PICTURE), FORMAT)
+
+
+def test_logits_that_begin_between_0_and_1(load, queue):
+    pipeline = cb.Pipeline(load(FLAT), spec_of(scale=0.02), task="classify", k=16)
+    for _ in range(4):
+        pipeline(tensor_of(queue, PICTURE // 8), FORMAT)
+    with pytest.warns(RuntimeWarning, match="Pass softmax=True") as caught:
+        scores, _ = pipeline(tensor_of(queue, PICTURE), FORMAT)
+    assert (scores.get().sum(), caught[0].filename) == (pytest.approx(1), __file__)
+
+
+def test_a_hard_mask_is_settled_in_the_end(load, queue):
+    pipeline = cb.Pipeline(load(COPY), spec_of(scale=1), task="segment")
+    source = tensor_of(queue, np.uint8(255) * (PICTURE > 99))
+    for _ in range(30):
+        pipeline(source, FORMAT)
+    with cb.measure() as cost:
+        mask = pipeline(source, FORMAT)
+    assert "get" not in cost.stages and np.array_equal(mask.get(), [PICTURE > 99])
+
+
+@pytest.mark.parametrize(
+    ("graph", "fields", "options"),
+    [
+        (
+            unary("Identity", "uint8[1, 1, 4, 4]"),
+            {"dtype": "uint8", "scale": 1},
+            {"threshold": 128},
+        ),
+        (COPY, {"scale": 1.4 / 256, "mean": 0.2}, {}),
+    ],
+    ids=["of bytes", "that overshoots"],
+)
+def test_a_matte(load, queue, graph, fields, options):
+    pipeline = cb.Pipeline(load(graph), spec_of(**fields), task="segment", **options)
+    assert_array_equal(pipeline(tensor_of(queue, PICTURE), FORMAT).get(), [PICTURE > 128])

@@ -174,6 +174,7 @@ def test_a_frame_is_one_replay_that_does_not_block(queue, monkeypatch):
     pipeline, source = cb.Pipeline(session, SPEC, "detect", **options), buffer_of(queue, picture(0))
     for _ in range(3):
         pipeline(source, FORMAT)
+    session.run(negative(0))  # This one copies.
     calls, real = [], executor.submit_all
     monkeypatch.setattr(executor, "submit_all", lambda *given: calls.append(real(*given)))
     with cb.measure() as cost, late_fill(queue, source, np.uint8(0), opens_itself=False):

@@ -59,7 +59,8 @@ class Pool:
         # The loan rides on an object of the caller's own, so it ends when they drop that.
         buffer: Any = cl.Buffer.from_int_ptr(block.buffer.int_ptr)
         assign(buffer, storage_of(*place, False, False, True, False, self.identity))
-        vars(buffer)[_LOAN] = _Loan(block, self)
+        loan = _Loan(block, self)
+        vars(buffer).update({_LOAN: loan, "get_sub_region": loan.get_sub_region})
         tensor = assemble(self._queue, buffer, shape, dtype)
         block.events = tensor.events
         return tensor
@@ -90,6 +91,12 @@ class Pool:
 class _Loan:
     def __init__(self, block: Block, pool: Pool) -> None:
         self.block, self._pool = block, weakref.ref(pool)
+
+    def get_sub_region(self, *arguments: Any, **keywords: Any) -> cl.Buffer:
+        """A sub-buffer need not show in its parent's reference count, so it holds the loan too."""
+        part = self.block.buffer.get_sub_region(*arguments, **keywords)
+        vars(part)[_LOAN] = self
+        return part
 
     def __del__(self) -> None:
         if pool := self._pool():

@@ -52,8 +52,8 @@ class InputFrame:
     x: cb.Tensor | None = None
     #: Whether the task needs an input that came as it is to be a picture.
     pictorial: bool = False
-    #: Whether its fourth channel is an opacity that the result keeps.
-    transparent: bool = False
+    #: The pixels of a photo whose transparency the result keeps.
+    rgba: NDArray[Any] | None = None
     #: The place of the frame in a file that has several, and its time and duration in seconds.
     number: int | None = None
     time: Fraction = Fraction(0)
@@ -99,7 +99,8 @@ class InputFrame:
     def for_pipeline(self) -> Frame:
         if self.source:
             source, fmt = self.source
-            output_format = fmt.name if self.transparent else "rgb48le" if self.deep else "rgb"
+            opaque = "rgb48le" if self.deep else "rgb"
+            output_format = opaque if self.rgba is None else fmt.name
             return Frame(source, fmt, self.spec(), self.geometry, output_format=output_format)
         if not self.pictorial:
             unused: Any = None
@@ -204,7 +205,9 @@ class Reader:
         pixels, profile, dropped = photo if self._options.task == "image" else photo.flattened()
         height, width, channels = pixels.shape
         name = _PHOTO_FORMATS[channels, pixels.itemsize]
-        facts = {"profile": profile, "dropped": dropped, "transparent": channels == 4}
+        facts: dict[str, Any] = {"profile": profile, "dropped": dropped, "rgba": None}
+        if channels == 4:
+            facts["rgba"], pixels = pixels, images.bled(pixels)
         return self._frame([pixels], cb.FrameFormat(name, width, height), **facts)
 
     def _frame(self, planes: list[Any], fmt: cb.FrameFormat, **facts: Any) -> InputFrame:

@@ -8,13 +8,16 @@ from typing import Any, ClassVar
 
 from numpy.typing import NDArray
 
-from clbridge.errors import GuessWarning
+from clbridge.errors import GuessWarning, caller_level
 from clbridge.opencl import queues
 from clbridge.opencl.tensor import Tensor
 from clbridge.pipeline.frame import Frame, Outputs
 from clbridge.pipeline.tiling import Tiler
 from clbridge.preprocess.spec import PreprocessSpec
 from clbridge.session import Session, queue_of
+
+#: A guess is settled once this many frames that are not blank have failed to contradict it.
+_PATIENCE = 30
 
 
 class Misfit(ValueError):
@@ -33,7 +36,7 @@ class Observer:
     def note(self, text: str) -> None:
         if text not in self._noted:
             self._noted.add(text)
-            warnings.warn(text[0].upper() + text[1:], GuessWarning, stacklevel=2)
+            warnings.warn(text[0].upper() + text[1:], GuessWarning, stacklevel=caller_level())
 
     def classes(self, count: int | None, head: str | None = None) -> Iterable[int] | None:
         """Hear how many classes the model has. For a ``head``, return any that are to be kept."""
@@ -54,9 +57,10 @@ class Task:
     ) -> None:
         self._session, self._queue, self.observer = session, queue_of(session), observer
         queues.info_of(self._queue).cpu_shaped(kernels)
-        self.kernels, self._tensor = kernels, tensor
+        self.kernels, self.tensor = kernels, tensor
         #: Whether a guess is still open. Until none is, ``finish`` reads values on the host.
         self.guessing = False
+        self._agreeing = 0
         self._listing = ", ".join(f"{info.name!r} ({info})" for info in session.outputs)
         if tensor not in (None, *(info.name for info in session.outputs)):
             raise Misfit(f"There is no output {tensor!r}. The model's are {self._listing}.")
@@ -67,7 +71,7 @@ class Task:
         return self.guessing or self.observer.checks
 
     def chosen(self, outputs: Outputs) -> Outputs:
-        return outputs if self._tensor is None else {self._tensor: outputs[self._tensor]}
+        return outputs if self.tensor is None else {self.tensor: outputs[self.tensor]}
 
     def tiler(self, spec: PreprocessSpec) -> Tiler | None:
         """Make the tiler that is to run the model, if the task uses one."""
@@ -80,13 +84,15 @@ class Task:
         """Make the result of the ``chosen`` outputs."""
         raise NotImplementedError
 
-    def replayed(self, frame: Frame) -> None:
-        """A recording has stood in for ``finish``."""
-
     def assemble(self, parts: Outputs, out: Any) -> Any:
         """Make a result of its tensors."""
         (result,) = parts.values()
         return result
+
+    def _agrees(self, frame: Frame) -> None:
+        """Note a frame that fits the guess, but does not prove it."""
+        self._agreeing += not frame.is_blank
+        self.guessing = self.guessing and self._agreeing < _PATIENCE
 
     def _sole(self, outputs: Outputs) -> Tensor:
         if len(outputs) > 1:

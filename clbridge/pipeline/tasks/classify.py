@@ -41,15 +41,18 @@ class Classify(Task):
         return tuple(parts.values())
 
     def _weigh(self, scores: NDArray[Any], frame: Frame) -> None:
-        """The first frame with evidence decides, so that all scores mean the same."""
+        """Settle on a softmax or on none, so that all scores mean the same."""
         either = scores.dtype.kind == "f" and scores.size > 1
         logits = either and not on_unit_range(scores)
-        if self.guessing:
-            self._softmax = logits
-            sums_to_one = abs(scores.sum(dtype=float) - 1) < 0.01
-            self.guessing = either and not (logits or sums_to_one) and frame.is_blank
-        elif logits and not self._softmax:
-            raise Misfit(
+        if logits and not self._softmax and (self._agreeing or not self.guessing):
+            changed = (
                 "The scores of some pictures are between 0 and 1 and those of others are not. "
                 "Pass softmax=True or softmax=False."
             )
+            if self.observer.checks:
+                raise Misfit(changed)
+            self.observer.note(changed)
+        if logits or not either or abs(scores.sum(dtype=float) - 1) < 0.01:
+            self._softmax, self.guessing = self._softmax or logits, False
+        else:
+            self._agrees(frame)

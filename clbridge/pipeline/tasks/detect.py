@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import re
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -143,6 +143,8 @@ class Detect(Task):
     def _keypoints(self) -> tuple[int, ...] | None:
         stated = re.findall(r"\d+", self._metadata.get("kpt_shape", ""))
         shape = self._reading.get("keypoints") or [int(length) for length in stated]
+        if not isinstance(shape, Sequence):
+            raise TypeError(f"keypoints= must be two integers, such as (17, 3); got {shape!r}")
         if not shape and (task := self._metadata.get("task")) in _EXTRA_VALUES:
             raise ValueError(
                 f"This is a model for {task}, whose extra values would pass for classes. "

@@ -20,13 +20,11 @@ from clbridge.frames.records import finite, flag
 from clbridge.frames.tensor_format import free_size, normalisation
 from clbridge.frames.tiles import trimmings
 from clbridge.opencl import queues
-from clbridge.opencl.recording import MAX_RECORDINGS
 from clbridge.opencl.tensor import Tensor
 from clbridge.pipeline.borders import likely_border
 from clbridge.pipeline.frame import Frame, Outputs, sample
 from clbridge.pipeline.tasks.base import Task
 from clbridge.pipeline.tiling import Tiler
-from clbridge.plans.cache import PlanCache
 from clbridge.postprocess import levels
 from clbridge.postprocess.to_frame import to_frame
 from clbridge.preprocess.preprocessor import Preprocessor
@@ -70,9 +68,6 @@ class Image(Task):
         self._border = border if border is None else integer("border", border)
         self._probe = functools.cache(functools.partial(likely_border, self._session))
         self.guessing = output_range is None
-        #: The format of the result for each format of a source, and that of the latest result.
-        self._formats: PlanCache[FrameFormat] = PlanCache(2 * MAX_RECORDINGS)
-        self.result_format: FrameFormat | None = None
 
     def tiler(self, spec: PreprocessSpec) -> Tiler | None:
         if not self._tiled:
@@ -86,10 +81,9 @@ class Image(Task):
             self.observer.note(
                 f"the model seems to trim {border} pixels a side. If it does not, pass border=."
             )
-        options: dict[str, Any] = {
-            "overlap": max(_OVERLAP, border),
-            "border": border,
-        } | self._tiling
+        side = min(spec.width, spec.height)
+        overlap = max(_OVERLAP if side > 2 * _OVERLAP else side // 4, border)
+        options: dict[str, Any] = {"overlap": overlap, "border": border} | self._tiling
         return Tiler(self._session, spec, **options)
 
     def begin(self, frame: Frame, wait_for: queues.WaitFor) -> None:
@@ -117,16 +111,13 @@ class Image(Task):
             luma, x = x, Preprocessor(self._queue, enlarged)(frame.source, frame.fmt)
             levels.replace_luma(x, luma, float(black[0]), float(white[0]))
             channels, black, white = "rgb", np.zeros(1), np.ones(1)
-        fmt = self.result_format = self._formats.put(frame.fmt, self._format_for(frame, size))
+        fmt = frame.result_format = self._format_for(frame, size)
         spec = _spec_between(frame.spec, channels, black, white)
         result = to_frame(x, fmt, spec, out=out, kernels=self.kernels)
         if frame.alpha is not None:
             levels.write_alpha(result, fmt, frame.alpha, shown)
         assert isinstance(result, Tensor)
         return result
-
-    def replayed(self, frame: Frame) -> None:
-        self.result_format = self._formats.get(frame.fmt)
 
     def _format_for(self, frame: Frame, size: Sequence[int]) -> FrameFormat:
         given = frame.output_format or self._format or frame.fmt

@@ -10,9 +10,12 @@ from numpy.typing import NDArray
 from clbridge.frames.records import finite
 from clbridge.opencl.tensor import Tensor
 from clbridge.pipeline.frame import Frame, Outputs
-from clbridge.pipeline.tasks.base import Misfit, Task, on_unit_range
+from clbridge.pipeline.tasks.base import Misfit, Task
 from clbridge.postprocess.levels import floats
 from clbridge.postprocess.masks import binary_mask, class_map, resized_classes
+
+#: How far a matte's values may lie outside 0..1.
+_OVERSHOOT = 0.25
 
 
 class Segment(Task):
@@ -21,7 +24,7 @@ class Segment(Task):
     def __init__(self, *shared: Any, threshold: float | None = None, **more: Any) -> None:
         super().__init__(*shared, **more)
         self.guessing = threshold is None
-        #: For one channel of floats. None means that they are the classes themselves.
+        #: For one channel. None means that they are the classes themselves.
         self._threshold: float | None = 0.5 if self.guessing else finite("threshold", threshold)
         self._stated = not self.guessing
 
@@ -31,12 +34,17 @@ class Segment(Task):
         if x.ndim != 4 or len(x) != 1 or min(x.shape[2:]) < 2:
             raise self._misfit(given, "[1, classes, height, width]")
         if x.shape[1] > 1:
+            if self._stated:
+                raise Misfit(
+                    f"threshold= is for an output with one channel, but this has {x.shape[1]}, of "
+                    "which the best is taken. Leave it out."
+                )
             self.guessing = False
             self.observer.classes(x.shape[1])
             return class_map(floats(x), geometry=geometry, out=out, kernels=self.kernels)
         if self.reads_values:
             self._weigh(x.get(), frame)
-        if x.dtype.kind != "f" or self._threshold is None:
+        if self._threshold is None:
             return resized_classes(floats(x), geometry, out)
         scores = floats(x)[:, 0]
         return binary_mask(
@@ -45,21 +53,24 @@ class Segment(Task):
 
     def _weigh(self, values: NDArray[Any], frame: Frame) -> None:
         """Tell probabilities, logits and classes apart."""
-        if values.dtype.kind != "f":  # The model has chosen the classes itself.
-            self.guessing = False
+        if self._stated:
+            self.observer.classes(2)
+        elif values.dtype.kind != "f":  # The model has chosen the classes itself.
+            self._threshold, self.guessing = None, False
             if not 0 <= values.min() <= values.max() < 65536:
                 raise Misfit(
                     "The output is whole numbers, but not classes, which run from 0 to 65,535."
                 )
-        elif self._stated or (values < 0).any() or (values % 1).any():
+        elif (values < 0).any() or (values % 1).any():
             self.observer.classes(2)
-            if not self._stated and not on_unit_range(values):
+            if (np.abs(values - 0.5) > 0.5 + _OVERSHOOT).any():
                 self._threshold, self.guessing = 0.0, False
-            elif self.guessing:
-                self.guessing = frame.is_blank
-        elif self.guessing and not np.isin(values, (0, 1, 255)).all():
+            self._agrees(frame)
+        elif not np.isin(values, (0, 1, 255)).all() and self._threshold == 0.5:
             self.observer.note(
                 "the output holds whole numbers, which are taken for classes. If they are scores, "
                 "pass threshold=."
             )
             self._threshold, self.guessing = None, False
+        else:
+            self._agrees(frame)

@@ -20,7 +20,11 @@ class Image(Report):
 
     def __call__(self, result: cb.Tensor, frame: InputFrame) -> Result:
         picture = result.get()[0]
-        picture = images.as_8_bits(picture) if frame.transparent else picture
+        if frame.rgba is not None:
+            if picture.shape == frame.rgba.shape:  # What is invisible stays as it was.
+                hidden = (picture[..., 3] == 0) & (frame.rgba[..., 3] == 0)
+                picture[hidden] = frame.rgba[hidden]
+            picture = images.as_8_bits(picture)
         if not self._options.tile:
             self._mention_losses(frame, picture)
         size = list(picture.shape[1::-1])
