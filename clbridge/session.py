@@ -213,8 +213,9 @@ class Session:
             wait_for: Events to wait for first.
             state: A recurrent state from ``Session.state``.
             is_blocking: With ``False``, the ``"opencl"`` provider returns as soon as its kernels
-                are enqueued, unless a part of the model needs the host. Such a run cannot report an
-                index that is out of range. Other providers always block.
+                are enqueued, unless a part of the model needs the host. If such a run fails, the
+                error is raised by the session's next call that finds it finished, or by ``check``.
+                Other providers always block.
 
         Returns:
             All the outputs, by name. Those that are not in ``out`` are in new memory, which the
@@ -240,6 +241,25 @@ class Session:
             return self._engine.run(call, operands, wait, values, is_blocking)
         except cl.Error as error:
             raise queues.driver_error("running the model", error) from error
+
+    def check(self) -> None:
+        """Wait for the queue, and raise the error of any run that did not block.
+
+        Each error is raised once, and the session remains usable.
+
+        Raises:
+            BridgeError: Such a run had an index out of range, an integer division by zero, an
+                impossible sequence length or an overflow in half precision.
+
+        Example:
+            >>> outputs = session.run(x, is_blocking=False)
+            >>> session.check()
+        """
+        try:
+            queues.enqueue_marker(self._queue).wait()
+            self._engine.check()
+        except cl.Error as error:
+            raise queues.driver_error("waiting for the model", error) from error
 
     def stream(
         self,
@@ -300,6 +320,11 @@ class Session:
 
 def queue_of(session: Session) -> cl.CommandQueue:
     return session._queue
+
+
+def raise_faults(session: Session) -> None:
+    """As ``Session.check``, but it waits only for runs that can fail."""
+    session._engine.check()
 
 
 def note_replay(session: Session, transfers: tuple[Transfer, ...]) -> None:

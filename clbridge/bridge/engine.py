@@ -155,6 +155,9 @@ class BridgeEngine:
         finally:
             self.idle.append(context)
 
+    def check(self) -> None:
+        """Every run blocks, so each has raised its own error."""
+
     def start(
         self, call: Call, operands: list[Any], wait: list[cl.Event], state: StateValues | None
     ) -> BridgeRun:

@@ -14,9 +14,17 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from clbridge.compiler.expressions import BOOL, FLOAT16, FLOAT32, OPERATORS, Instruction, leaf_for
+from clbridge.compiler.expressions import (
+    BOOL,
+    FLOAT16,
+    FLOAT32,
+    INT32,
+    OPERATORS,
+    Instruction,
+    leaf_for,
+)
 from clbridge.compiler.graph import Graph, OnnxNode
-from clbridge.compiler.layers import Elementwise, Layer
+from clbridge.compiler.layers import Elementwise, Gather, Indexing, Layer
 from clbridge.compiler.target import Target
 from clbridge.compiler.views import Buffer, View, broadcast_shape, constant, dense, full
 from clbridge.errors import BridgeError
@@ -172,6 +180,22 @@ class Builder:
         if op in ("max", "min") and _is_number(inputs[1]):
             op = "floor_at" if op == "max" else "cap_at"
         return self._elementwise(out, op, inputs)
+
+    def within(self, x: View, low: int, high: int, complaint: str, outside: bool = False) -> View:
+        """Return integers that must lie in ``low..high``, or ``outside`` it.
+
+        If any does not, the node is said to do the ``complaint``, such as "divides by zero".
+        """
+        if x.known:
+            if (((x.numpy() >= low) & (x.numpy() <= high)) == outside).any():
+                raise ValueError(f"it {complaint}")
+            return x
+        inside = self.map("and", self.map("at_most", low, x), self.map("at_most", x, high))
+        wrong = inside if outside else self.map("not", inside)
+        # Each value is gathered from a table of its own, in which only index 0 is in range.
+        out, index = self.like(x.shape, x.dtype, x), self.cast(wrong, INT32)
+        self.add(Gather(out, x, index, Indexing(1, 0, (1,), (0,), complaint)))
+        return out
 
     def like(self, shape: Shape, dtype: DType, *models: View) -> View:
         """Make an activation with the memory order of the largest non-constant in ``models``."""

@@ -18,6 +18,7 @@ from clbridge.compiler.runs import DeviceRun, Record, transfers_of
 from clbridge.compiler.state import DeviceState
 from clbridge.compiler.target import Target
 from clbridge.compiler.tuning.tuner import time_limit
+from clbridge.compiler.verdicts import Unreported
 from clbridge.errors import MatrixUnitWarning, caller_level, choice
 from clbridge.hardware import runtime
 from clbridge.hardware.providers import OPENCL, Settings
@@ -68,6 +69,7 @@ class OpenCLEngine:
             self.planner = Planner(queue, model, target, route, options, cpu_fallback, seconds)
         except cl.Error as error:
             raise queues.driver_error("loading the model", error) from error
+        self._unreported = Unreported()
         self.svm = route == "svm"
         self._metadata = model.metadata
         self.records: list[Record | Transfer] = []
@@ -136,17 +138,26 @@ class OpenCLEngine:
         state: DeviceState | None,
         is_blocking: bool = True,
     ) -> dict[str, Tensor]:
+        if self._unreported.runs:
+            self._unreported.check(wait=is_blocking)
         run = DeviceRun(self, call, operands, wait, state)
         with state.lock if state else contextlib.nullcontext():
             run.enqueue(awaited=is_blocking)
-            outputs = run.receive()
+            outputs = run.receive() if is_blocking else run.results()
+            pending = run.verdict if run.verdict.statuses and not is_blocking else None
             if state:
-                state.advance(run.outputs)
+                state.advance(run.outputs, pending)
+            if pending:
+                self._unreported.runs.append((pending, state))
         return outputs
+
+    def check(self) -> None:
+        self._unreported.check(wait=True)
 
     def start(
         self, call: Call, operands: list[Any], wait: list[cl.Event], state: DeviceState | None
     ) -> DeviceRun:
+        self.check()
         return DeviceRun(self, call, operands, wait, state)
 
 

@@ -82,13 +82,21 @@ OPERATORS = {
     "sub": Operator("{0} - {1}", np.subtract),
     "mul": Operator("{0} * {1}", np.multiply),
     "div": Operator(
-        "{0} / {1}", _divide, "{1} == 0 ? 0 : SIGNED && {1} == (T)-1 ? -{0} : {0} / {1}"
+        "{0} / {1}",
+        _divide,
+        "{1} == 0 ? 0 : SIGNED && {1} == (T)-1 ? -{0} : {0} / {1}",
+        single="divide_float({0}, {1})",
     ),
     "fmod": Operator("fmod({0}, {1})", np.fmod, _REMAINDER),
     "pow": Operator("pow({0}, {1})", lambda a, b: a ** b.astype("d"), "integer_power({0}, {1})"),
     "copysign": Operator("copysign({0}, {1})", np.copysign),
-    "max": Operator("{0} > {1} || {0} != {0} ? {0} : {1}", np.maximum),
-    "min": Operator("{0} < {1} || {0} != {0} ? {0} : {1}", np.minimum),
+    # With plain comparisons, a compiler takes minutes over a long chain of these.
+    "max": Operator(
+        "isunordered({0}, {1}) ? {0} + {1} : fmax({0}, {1})", np.maximum, "max({0}, {1})"
+    ),
+    "min": Operator(
+        "isunordered({0}, {1}) ? {0} + {1} : fmin({0}, {1})", np.minimum, "min({0}, {1})"
+    ),
     # The same in one instruction, where the second argument is known not to be NaN.
     "floor_at": Operator("{1} > {0} ? {1} : {0}", np.maximum),
     "cap_at": Operator("{1} < {0} ? {1} : {0}", np.minimum),

@@ -204,6 +204,11 @@ class _Reader:
                     f"{node} has {len(node.inputs)} input(s), which is not valid ONNX in opset "
                     f"{node.opset}. Export the model again."
                 )
+            if node.originals and (unknown := _unknown_attributes(node)):
+                raise BridgeError(
+                    f"{node} has the attribute {unknown[0]!r}, which that operator does not have "
+                    f"in opset {node.opset}. Check its spelling, or export the model again."
+                )
             if node.op_type == "Constant" and (given := _constant(node.attributes)) is not None:
                 constants[node.outputs[0]] = constant(given, steady=True)
             else:
@@ -291,12 +296,30 @@ def _text(name: str | bytes) -> str:
 
 
 @functools.lru_cache(maxsize=1024)
+def _schema(op_type: str, opset: int) -> onnx.defs.OpSchema | None:
+    known = op_type.isascii() and 0 < opset < 2**31 and onnx.defs.has(op_type, opset)
+    return onnx.defs.get_schema(op_type, opset) if known else None
+
+
 def _input_counts(op_type: str, opset: int) -> range:
     """Return the input counts that ONNX allows. An unknown operator may have any count."""
-    if not (op_type.isascii() and 0 < opset < 2**31 and onnx.defs.has(op_type, opset)):
-        return range(2**31)
-    schema = onnx.defs.get_schema(op_type, opset)
-    return range(schema.min_input, schema.max_input + 1)
+    schema = _schema(op_type, opset)
+    return range(schema.min_input, schema.max_input + 1) if schema else range(2**31)
+
+
+def _unknown_attributes(node: OnnxNode) -> list[str]:
+    """Those that ONNX's checker refuses. It passes any on LayerNormalization, and private ones."""
+    schema = node.attributes and _schema(node.op_type, node.opset)
+    newer = node.opset > onnx.defs.onnx_opset_version()
+    if not schema or newer or node.op_type == "LayerNormalization":
+        return []
+    known = _attribute_names(schema)
+    return [name for name in node.attributes if name not in known and not name.startswith("__")]
+
+
+@functools.lru_cache(maxsize=1024)
+def _attribute_names(schema: onnx.defs.OpSchema) -> frozenset[str]:
+    return frozenset(schema.attributes)
 
 
 def _constant(attributes: dict[str, Any]) -> NDArray[Any] | None:

@@ -256,8 +256,8 @@ class Indexing(NamedTuple):
     index_step: int
     lengths: Shape
     steps: Shape
-    #: Whether the index may be out of range, which the device then has to report.
-    checked: bool
+    #: If the index may be out of range, what the device then reports, as a clause about the node.
+    complaint: str | None
 
 
 @dataclass(eq=False)

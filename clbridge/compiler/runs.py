@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import functools
+import math
 from collections.abc import Iterable
 from typing import Any, Protocol, TypeAlias
 
@@ -12,11 +13,12 @@ import pyopencl as cl
 from numpy.typing import NDArray
 
 from clbridge.compiler.builder import MAX_ELEMENTS
-from clbridge.compiler.passes.launches import STATUS, Fault
+from clbridge.compiler.passes.launches import STATUS
 from clbridge.compiler.planner import Planner, StagePlan
 from clbridge.compiler.specialise import Stage
 from clbridge.compiler.stages import Result
 from clbridge.compiler.state import DeviceState, bytes_of
+from clbridge.compiler.verdicts import Verdict
 from clbridge.errors import BridgeError
 from clbridge.model.engine import Call, Direction, Transfer
 from clbridge.opencl import executor, memory, queues, tracing
@@ -68,8 +70,7 @@ class DeviceRun:
         self._read: dict[str, NDArray[Any]] = {}
         self._records: dict[tuple[str, Direction], Record] = {}
         self._crossings: list[Record | Transfer] = []
-        self._statuses: list[tuple[NDArray[np.int32], list[Fault]]] = []
-        self._done: cl.Event | None = None
+        self.verdict = Verdict()
         for name, layout in call.out.items():
             if layout.storage.flags & IMMUTABLE == IMMUTABLE:
                 raise ValueError(
@@ -77,7 +78,7 @@ class DeviceRun:
                 )
 
     def enqueue(self, *, awaited: bool) -> None:
-        """Enqueue every stage. If ``awaited``, ``receive`` will wait and check for faults."""
+        """Enqueue every stage. If ``awaited``, ``receive`` will wait for them."""
         values, state = self._values, self._state
         if self._wait:  # Later commands wait for this marker, even on an out-of-order queue.
             queues.enqueue_marker(self._queue, self._wait)
@@ -85,6 +86,11 @@ class DeviceRun:
         for name, layout in self._call.inputs.items():
             on_host = name in self._call.numpy_inputs
             self._note(name, "input", "host" if on_host else "device", layout.nbytes)
+            if math.prod(layout.shape) > MAX_ELEMENTS:
+                raise BridgeError(
+                    f"The input {name!r} is {layout.dtype}{list(layout.shape)}, but a kernel can "
+                    f"address only {MAX_ELEMENTS:,} elements. Use a smaller input or batch."
+                )
             if not on_host and (
                 name in self._call.transient or not _usable(layout, KERNEL_UNREADABLE)
             ):
@@ -107,14 +113,14 @@ class DeviceRun:
                 if name in stage.outputs and _usable(layout, KERNEL_UNWRITABLE)
             }
             plan = planner.plan(stage, layouts, out, self._contents, depth)
-            self._run_plan(plan, awaited)
+            self._run_plan(plan)
             if plan.piece:
                 produced, transfers = plan.piece.run(values | plan.arrays)
                 values |= produced
                 self._crossings += [t for t in transfers if t.route != "host"]
             stage, depth = plan.next, depth + 1
-        if awaited:
-            self._done = queues.enqueue_marker(self._queue, None)
+        if awaited or self.verdict.statuses:
+            self.verdict.done = queues.enqueue_marker(self._queue, None)
         self._queue.flush()
         if copies:
             cl.wait_for_events(copies)
@@ -132,7 +138,7 @@ class DeviceRun:
             self._crossings.append((name, "staged", value.nbytes, value.nbytes, "input"))
         return self._read.get(name, value)
 
-    def _run_plan(self, plan: StagePlan, checked: bool) -> None:
+    def _run_plan(self, plan: StagePlan) -> None:
         queue, info = self._queue, self._info
         results = [self._result(result) for result in plan.results]
         # All runs share the session's scratch memory, so only one run may enqueue at a time.
@@ -142,12 +148,12 @@ class DeviceRun:
             slots: dict[str, Any] = {slot: x.base_data for slot, x in tensors.items()}
             starts = {slot: x.offset for slot, x in tensors.items() if x.offset}
             executor.submit(MODEL, queue, info, plan.bound, slots, tensors.values(), numbers=starts)
-            if checked and plan.faults:
+            if plan.faults:
                 word, wait = np.zeros(1, np.int32), executor.dependencies(queue, [])
                 read = tracing.timed(OUTWARD, memory.read)
                 event = read(queue, word.view(np.uint8), slots[STATUS], 0, wait)
                 queues.hold(event, word)
-                self._statuses.append((word, plan.faults))
+                self.verdict.statuses.append((word, plan.faults))
                 self._crossings.append(("status word", "staged", 4, 4, "output"))
 
         for (name, _, final), tensor in zip(plan.results, results, strict=True):
@@ -200,21 +206,18 @@ class DeviceRun:
         with state.lock if state else contextlib.nullcontext():
             self.enqueue(awaited=True)
             if state:
-                state.unconfirmed[self] = state.inputs
-                state.advance(self.outputs, reuse=False)
+                state.advance(self.outputs, self.verdict)
 
     def infer(self) -> None:
         """Do nothing, because ``send`` has already enqueued the kernels."""
 
     def receive(self) -> dict[str, Tensor]:
-        try:
-            if fault := self.fault():
-                raise BridgeError(str(fault))
-        except (BridgeError, cl.Error):
-            if self._state:
-                self._state.take_back(self)
-            raise
-        self._confirm()
+        if fault := self._state.settle(self.verdict) if self._state else self.verdict.fault():
+            raise BridgeError(str(fault))
+        return self.results()
+
+    def results(self) -> dict[str, Tensor]:
+        """The outputs, without waiting for them."""
         names, records = self._engine.planner.signature.outputs, self._records
         self._engine.records = listed = [
             *(record for (_, direction), record in records.items() if direction == "input"),
@@ -225,22 +228,16 @@ class DeviceRun:
             tracing.run(transfers_of(listed))
         return {name: self.outputs[name] for name in names if name not in self._call.carried}
 
-    def fault(self) -> Fault | None:
-        """Wait for an awaited run, and return the first fault that its kernels reported."""
-        if self._done:
-            tracing.timed(MODEL, self._done.wait, waiting=True)()
-        return next((faults[word[0] - 1] for word, faults in self._statuses if word[0]), None)
-
-    def _confirm(self) -> None:
-        if self._state:
-            self._state.unconfirmed.pop(self, None)
-
     def interrupt(self) -> None:
         """Do nothing, because commands that are enqueued cannot be cancelled."""
 
     def abandon(self) -> None:
-        """Forget the run. Nothing is mapped, and pending commands keep their memory alive."""
-        self._confirm()
+        """Nothing is mapped, and pending commands keep their memory alive. But it may yet fail."""
+        if self._state and self.verdict.statuses:
+            with contextlib.suppress(cl.Error):
+                self._state.settle(self.verdict)
+        elif self._state:
+            self._state.unconfirmed.pop(self.verdict, None)
 
 
 def transfers_of(records: Iterable[Record | Transfer]) -> tuple[Transfer, ...]:

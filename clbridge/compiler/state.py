@@ -4,20 +4,17 @@ from __future__ import annotations
 
 import threading
 from collections.abc import Mapping
-from typing import Any, Protocol
+from typing import Any
 
 import numpy as np
 import pyopencl as cl
 from numpy.typing import NDArray
 
 from clbridge.compiler.passes.launches import Fault
+from clbridge.compiler.verdicts import Verdict
 from clbridge.model.engine import Links
 from clbridge.opencl import memory
 from clbridge.opencl.tensor import Tensor, assemble
-
-
-class UndoableRun(Protocol):
-    def fault(self) -> Fault | None: ...
 
 
 class DeviceState:
@@ -34,17 +31,30 @@ class DeviceState:
             self.inputs[name] = assemble(queue, data, array.shape, array.dtype)
         #: For each output, the tensor from two runs ago. The next run may write to it again.
         self.spare: dict[str, Tensor] = {}
-        #: A stream's runs that are not yet known to have succeeded, oldest first. Each maps to the
+        #: The runs that are not yet known to have succeeded, oldest first. Each maps to the
         #: values that it started from, so that it can be undone.
-        self.unconfirmed: dict[UndoableRun, dict[str, Tensor]] = {}
+        self.unconfirmed: dict[Verdict, dict[str, Tensor]] = {}
 
-    def advance(self, outputs: Mapping[str, Tensor], *, reuse: bool = True) -> None:
-        """Make the outputs the next inputs. Without ``reuse``, the step can be undone later."""
-        self.spare = {output: self.inputs[name] for name, output in self.links if reuse}
+    def advance(self, outputs: Mapping[str, Tensor], pending: Verdict | None = None) -> None:
+        """Make the outputs the next inputs. A ``pending`` run can be undone until it is settled."""
+        if pending:
+            self.unconfirmed[pending] = self.inputs
+        self.spare = {output: self.inputs[name] for name, output in self.links if not pending}
         self.inputs = {name: outputs[output] for name, output in self.links}
 
-    def take_back(self, run: UndoableRun) -> None:
-        """Undo a stream's run that has failed, and those after it."""
+    def settle(self, run: Verdict) -> Fault | None:
+        """Wait for a run. If it has failed, undo it and those after it."""
+        try:
+            fault = run.fault()
+        except cl.Error:
+            self._take_back(run)
+            raise
+        if fault:
+            self._take_back(run)
+        self.unconfirmed.pop(run, None)
+        return fault
+
+    def _take_back(self, run: Verdict) -> None:
         with self.lock:
             if run in self.unconfirmed:
                 self.inputs, self.spare, self.unconfirmed = self.unconfirmed[run], {}, {}

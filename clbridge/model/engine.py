@@ -140,6 +140,9 @@ class Engine(Protocol):
     def output_shapes(self, inputs: Mapping[str, Shape]) -> Mapping[str, Shape | None]:
         """The shape that each output will have, where that is known before a run."""
 
+    def check(self) -> None:
+        """Wait for the runs that did not block and can fail, and raise the first failure."""
+
     def empty(self, shape: Shape, dtype: DType) -> Tensor:
         """A dense tensor in the kind of memory that costs a run least."""
 

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import itertools
 import math
 from fractions import Fraction
@@ -10,7 +11,7 @@ from typing import Any, Literal
 import numpy as np
 import pyopencl as cl
 
-from clbridge.errors import choice, integer
+from clbridge.errors import BridgeError, choice, integer
 from clbridge.frames.format import FrameFormat, upright_size
 from clbridge.frames.records import finite
 from clbridge.frames.tensor_format import free_size, tensor_shape
@@ -26,7 +27,7 @@ from clbridge.postprocess.stitch import BLENDABLE, Order, plan_stitch
 from clbridge.preprocess.preprocessor import FrameSource
 from clbridge.preprocess.spec import PreprocessSpec
 from clbridge.preprocess.tiles import plan_tiles
-from clbridge.session import Session, queue_of
+from clbridge.session import Session, queue_of, raise_faults
 
 #: If the model's batch size is free, a batch has about this many pixels, and at most this many
 #: tiles.
@@ -134,7 +135,8 @@ class Tiler:
         """Run the model over one frame.
 
         The call blocks on ONNX Runtime's providers. On ``"opencl"``, it returns once the kernels
-        are enqueued. Do not modify the source until the result's events are complete.
+        are enqueued, unless they can report an error, such as a bad index or an overflow in half
+        precision. Do not modify the source until the result's events are complete.
 
         Args:
             source: The frame: a buffer, a tensor or a ``cl.Image``, or a tuple with one per plane.
@@ -155,6 +157,10 @@ class Tiler:
             raise TypeError(f"fmt must be a FrameFormat, got {type(fmt).__name__}")
         try:
             return self._run(by_part("source", source), fmt, out, wait_for)
+        except BridgeError:
+            with contextlib.suppress(BridgeError, cl.Error):  # Its other batches may fail too.
+                raise_faults(self._session)
+            raise
         except cl.Error as error:
             raise queues.driver_error("running the tiles", error) from error
 
@@ -206,15 +212,19 @@ class Tiler:
         executor.record(queues.enqueue_marker(queue, None), list(out.events), [out])
         queue.flush()
         self._idle.append(memory)
+        raise_faults(self._session)
         return out  # type: ignore[no-any-return]
 
 
 def _trial_run(session: Session, spec: PreprocessSpec, batch: int) -> Tensor:
     """Run a batch of blank tiles, since few models with a free size declare the output's shape."""
     blank = np.zeros(tensor_shape(spec, batch, (spec.width, spec.height)), spec.dtype)
+    raise_faults(session)
     x = session.empty(session.inputs[0].name, blank.shape)
     x.set(blank, async_=True)
     (y,) = session.run(x, is_blocking=False).values()
+    with contextlib.suppress(BridgeError):  # Blank tiles need not be a valid input.
+        raise_faults(session)
     if y.ndim not in (3, 4) or not y.size or len(y) != batch:
         cure = (
             " If the model does not really accept any batch size, set the size with the session's "

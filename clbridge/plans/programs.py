@@ -94,8 +94,8 @@ def _program(
     # Without -w, PoCL prints a count of its warnings to standard error. A CPU without AVX-512 gets
     # dozens.
     options = ("-w", *(f"-D{name}={int(value)}" for name, value in macros), *flags)
-    if exact_division:
-        options += ("-cl-fp32-correctly-rounded-divide-sqrt",)
+    exact = "-cl-fp32-correctly-rounded-divide-sqrt"
+    options += (exact if exact_division else "-DINEXACT_DIVISION=1",)
     return Program(file, options, generated)
 
 

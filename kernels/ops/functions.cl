@@ -1,4 +1,4 @@
-// exp, erf and tanh in single precision, for the activations and softmax.
+// Division, exp, erf and tanh in single precision.
 //
 // A GPU has instructions for these. A CPU's driver calls a library, which costs a fused kernel its
 // registers, and is slow on PoCL. The coefficients minimise the largest relative error. With the
@@ -7,6 +7,20 @@
 #include "common/lanes.cl"
 
 #define exp_term_double exp
+
+// One step of Newton's method, after which a quotient that a float can hold is exact.
+INLINE real refined_quotient(real a, real b, real quotient)
+{
+    const real better = quotient + fma(-quotient, b, a) / b;
+    return isfinite(better) && better != quotient ? better : quotient;
+}
+
+// Floor(a / b) would be one too low if a division that is not correctly rounded fell short.
+#if INEXACT_DIVISION
+#define divide_float(a, b) refined_quotient(a, b, (a) / (b))
+#else
+#define divide_float(a, b) ((a) / (b))
+#endif
 
 #if LANES == 1
 

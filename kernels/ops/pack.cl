@@ -85,19 +85,21 @@ INLINE void transform_taps(float a, float b, float c, float points[6])
     points[5] = c;
 }
 
-// For winograd_cpu.cl. `lengths` has no taps, and each panel gets 36 sets of rows, in float32.
+// For winograd_cpu.cl. `lengths` has no taps, and each panel gets 45 sets of rows, in float32:
+// the 36 points, and then the taps as they are.
 KERNEL void transform(PACKING)
 {
     FOR_EACH_ROW(row) {
         const source_row from = find_row(row, lengths, strides, panel);
         global float *to =
-            (global float *)target + (36 * (row - from.channel) + from.channel) * panel;
+            (global float *)target + (45 * (row - from.channel) + from.channel) * panel;
         ROLLED for (int j = 0; j < panel; j++) {
             float taps[3], lines[3][6], points[6];
             for (int y = 0; y < 3; y++) {
                 for (int x = 0; x < 3; x++) {
                     const long at = PLACE(from, j) + x * strides.s1 + y * strides.s2;
                     taps[x] = PRESENT(from, j) ? read_kind(source + at * BYTES, BYTES == 2) : 0;
+                    to[(36 + 3 * y + x) * channels * panel + j] = taps[x];
                 }
                 transform_taps(taps[0], taps[1], taps[2], lines[y]);
             }

@@ -21,7 +21,7 @@ from clbridge.plans.layout import DType
 from clbridge.plans.recorder import Recorder
 
 _ROWS_PER_ITEM = 256  # On a CPU.
-_WINOGRAD_POINTS = 36
+_WINOGRAD_ROWS = 36 + 9
 
 _L = TypeVar("_L", Product, Window)
 
@@ -73,7 +73,7 @@ def panels(
 
     The other options apply only to a constant. ``overlap`` is the length of a vector: the last
     vector then holds the final columns, and so repeats some from the vector before it. ``depth``
-    pads each tap's channels with zeros. ``winograd`` transforms the 3x3 taps into 6x6 points.
+    pads each tap's channels with zeros. ``winograd`` puts 6x6 transformed points before the taps.
     """
     matrix, rank = layer.matrix, _group_rank(layer)
     assert matrix
@@ -105,7 +105,7 @@ def _pack(
     """The result's axes are the groups, the panels, the rows and a panel's columns."""
     groups, (*taps, channels, columns) = matrix.shape[:rank], matrix.shape[rank:]
     depth, count, cpu = depth or channels, ceil_div(columns, panel), g.target.cpu
-    rows = depth * (_WINOGRAD_POINTS if winograd else math.prod(taps))
+    rows = depth * (_WINOGRAD_ROWS if winograd else math.prod(taps))
     shape = (*groups, count, rows, panel)
     g.check_size(shape, dtype)
 

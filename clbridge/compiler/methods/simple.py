@@ -125,7 +125,7 @@ def _scan(target: Target, layer: Scan) -> Call:
 
 def _indices(indexing: Indexing) -> dict[str, Any]:
     """The arguments for the INDICES macro, except the one that reports a bad index."""
-    return {name: value for name, value in indexing._asdict().items() if name != "checked"}
+    return {name: value for name, value in indexing._asdict().items() if name != "complaint"}
 
 
 def _gather(target: Target, layer: Gather) -> Call:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+import itertools
 import math
 import operator
 from collections.abc import Sequence
@@ -232,7 +233,7 @@ def conv_transpose(
     auto_pad = node.get("auto_pad", "NOTSET")
     axes = []
     for axis in reversed(range(n)):
-        stride, dilation, place = strides[axis], dilations[axis], 3 + axis
+        stride, dilation = strides[axis], dilations[axis]
         reach = (taps[axis] - 1) * dilation + 1
         whole = (size[axis] - 1) * stride + reach + extra[axis]
         length = whole - before[axis] - after[axis]
@@ -241,29 +242,77 @@ def conv_transpose(
             before[axis] = (max(whole - length, 0) + (auto_pad != "SAME_UPPER")) // 2
         if length < 1:
             raise ValueError("its padding leaves no output")
-        if dilation > 1:
-            gaps = [dilation - 1 if a == place + 1 else 0 for a in range(w.rank + 1)]
-            w = g.pad(w.repeat(place + 1, 1), [0] * len(gaps), gaps)
-            w = g.reshape(w, w.splice(place, 2, (taps[axis] * dilation,), (0,)).shape)
-        count = ceil_div(reach, stride)
-        ends = [count * stride - w.shape[place] if a == place else 0 for a in range(w.rank)]
-        w = g.pad(w, [0] * w.rank, ends).split(place, count, stride).slice(place, None, None, -1)
-        first, start = divmod(before[axis], stride)
-        axes.append((count, count - 1 - first, ceil_div(start + length, stride), start, length))
+        axes.append((length, stride, _phases(taps[axis], stride, dilation), before[axis]))
 
-    counts, padding, lengths, starts, outputs = zip(*axes[::-1], strict=True)
-    phases = w.transpose(0, *range(4, w.rank, 2), 2, 1, *range(3, w.rank, 2))
-    phases = g.reshape(phases, (groups * math.prod(strides) * filters, depth, *counts))
-    ones = (1,) * n
-    y = convolve(g, x, phases, Sliding(counts, ones, ones, padding, ones, lengths), groups)
-    y = y.split(1, groups, *strides, filters).move(2 + n, 2)
-    pairs = (axis for a in range(n) for axis in (3 + n + a, 3 + a))
-    y = y.transpose(0, *pairs, 1, 2)
+    outputs, _, phases, _ = zip(*(axes := axes[::-1]), strict=True)
+    firsts, starts = zip(*(divmod(skip, stride) for _, stride, _, skip in axes), strict=True)
+    lengths = tuple(map(ceil_div, map(operator.add, starts, outputs), strides))
+
+    def part(own: tuple[_Phases, ...]) -> View:
+        """Its axes are the batch, a length and its phases for each axis, the groups and filters."""
+        widths, counts = tuple(p.width for p in own), tuple(p.taps for p in own)
+        if 0 in counts:
+            return full((), 0, x.dtype)
+        chosen = w
+        for place, p in reversed(list(enumerate(own, 3))):
+            step, last = chosen.strides[place], p.tap + (p.taps - 1) * p.tap_step
+            chosen = chosen.slice(place, last, None)
+            chosen = chosen.splice(place, 1, (p.taps, p.width), (-p.tap_step * step, step))
+        chosen = chosen.transpose(0, *range(4, chosen.rank, 2), 2, 1, *range(3, chosen.rank, 2))
+        chosen = g.reshape(chosen, (groups * math.prod(widths) * filters, depth, *counts))
+        spacing, ones = tuple(p.dilation for p in own), (1,) * n
+        padding = tuple(p.reach - first for p, first in zip(own, firsts, strict=True))
+        y = convolve(g, x, chosen, Sliding(counts, ones, spacing, padding, ones, lengths), groups)
+        y = y.split(1, groups, *widths, filters).move(2 + n, 2)
+        return y.transpose(0, *(axis for a in range(n) for axis in (3 + n + a, 3 + a)), 1, 2)
+
+    parts = list(itertools.product(*phases))
+    if len(parts) == 1:
+        y = part(parts[0])
+    else:
+        paired = itertools.chain(*zip(lengths, strides, strict=True))
+        y = g.new((x.shape[0], *paired, groups, filters), x.dtype)
+        for own in parts:
+            target = y
+            for axis, p in enumerate(own, 1):
+                target = target.slice(2 * axis, p.first, p.first + p.width)
+            g.assign(target, part(own))
     spatial = [length * stride for length, stride in zip(lengths, strides, strict=True)]
     y = g.reshape(y, (x.shape[0], *spatial, groups * filters)).move(-1, 1)
     for axis, (start, length) in enumerate(zip(starts, outputs, strict=True), 2):
         y = y.slice(axis, start, start + length)
     return affine.apply(g, y)
+
+
+class _Phases(NamedTuple):
+    """Neighbouring phases of a transposed convolution, which one convolution computes."""
+
+    first: int
+    width: int
+    #: The number of taps of each phase, the first phase's first tap, and the step to its next.
+    taps: int = 0
+    tap: int = 0
+    tap_step: int = 1
+    #: The step between the inputs that those taps read, and how far back the last one reads.
+    dilation: int = 1
+    reach: int = 0
+
+
+def _phases(taps: int, stride: int, dilation: int) -> list[_Phases]:
+    """No phase is filled up with taps of zero, because those would spread a NaN."""
+    common, found = math.gcd(stride, dilation), list[_Phases]()
+    period = stride // common
+    tap_of = {tap * dilation % stride: tap for tap in range(min(taps, period))}
+    for phase in range(stride):
+        own = _Phases(phase, 1)
+        if (tap := tap_of.get(phase)) is not None:
+            count = ceil_div(taps - tap, period)
+            reach = (tap + (count - 1) * period) * dilation // stride
+            own = _Phases(phase, 1, count, tap, period, dilation // common, reach)
+        if found and own.taps == found[-1].taps and (dilation == 1 or not own.taps):
+            own = (last := found.pop())._replace(width=last.width + 1)
+        found.append(own)
+    return found
 
 
 def _pool_window(node: OnnxNode, x: View) -> Sliding:

@@ -14,7 +14,7 @@ from clbridge.compiler.graph import OnnxNode, dtype_of
 from clbridge.compiler.rules import rule
 from clbridge.compiler.views import View, broadcast_shape, constant, full
 
-_SAME_NAME = """Add Sub Mul Div Neg Abs Sign Exp Expm1 Log Log1p Sqrt Floor Ceil Erf Sin Cos Tan
+_SAME_NAME = """Add Sub Mul Neg Abs Sign Exp Expm1 Log Log1p Sqrt Floor Ceil Sin Cos Tan
     Asin Acos Atan Sinh Cosh Tanh Asinh Acosh Atanh Relu Sigmoid Equal Less Not And Or Xor Where"""
 _DIRECT = {name: name.lower() for name in _SAME_NAME.split()} | {
     "Round": "rint",
@@ -29,6 +29,26 @@ _DIRECT = {name: name.lower() for name in _SAME_NAME.split()} | {
 @rule(*_DIRECT)
 def direct(g: Builder, node: OnnxNode, *inputs: View) -> View:
     return g.map(_DIRECT[node.op_type], *inputs)
+
+
+def _divisor(g: Builder, a: View, b: View) -> View:
+    if b.dtype.kind not in "iu" or not a.size:
+        return b
+    return g.within(b, 0, 0, "divides an integer by zero", outside=True)
+
+
+@rule("Div")
+def divide(g: Builder, node: OnnxNode, a: View, b: View) -> View:
+    return g.map("div", a, _divisor(g, a, b))
+
+
+@rule("Erf")
+def erf(g: Builder, node: OnnxNode, x: View) -> View:
+    if x.dtype.kind == "f":
+        return g.map("erf", x)
+    # The result is truncated. In float32, it is 1 from 4 on.
+    small = g.map("less", g.map("abs", g.cast(x, FLOAT32)), 4)
+    return g.map("where", small, 0, g.map("sign", x))
 
 
 @rule("Greater", "GreaterOrEqual")
@@ -74,6 +94,7 @@ def modulo(g: Builder, a: View, b: View | int) -> View:
 
 @rule("Mod")
 def mod(g: Builder, node: OnnxNode, a: View, b: View) -> View:
+    b = _divisor(g, a, b)
     return g.map("fmod", a, b) if node.get("fmod") else modulo(g, a, b)
 
 

@@ -31,8 +31,8 @@ def _indexing(index: View, lengths: Shape, steps: Shape, trusted: bool) -> Index
         given = index.numpy()
         if ((given >= lengths) | (given < np.negative(lengths))).any():
             raise ValueError("an index is out of range")
-    checked = not (index.known or trusted)
-    return Indexing(len(lengths), index.strides[-1], lengths, steps, checked)
+    complaint = None if index.known or trusted else "was given an index that is out of range"
+    return Indexing(len(lengths), index.strides[-1], lengths, steps, complaint)
 
 
 def _gather(g: Builder, out: View, x: View, index: View, indexing: Indexing) -> View:

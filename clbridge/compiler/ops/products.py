@@ -74,7 +74,8 @@ def gemm(g: Builder, node: OnnxNode, a: View, b: View, c: View | None = None) ->
     alpha, beta = node.get("alpha", 1), node.get("beta", 1)
     if a.dtype.kind != "f" and (alpha % 1 or beta % 1):
         raise Declined("it scales integers by a fraction")
-    a, b = (x.transpose(1, 0) if node.get(f"trans{n}") else x for n, x in (("A", a), ("B", b)))
+    a = a.move(-1, -2) if node.get("transA") and a.rank > 1 else a
+    b = b.transpose(1, 0) if node.get("transB") else b
     y = matmul(g, a, b)
     y = y if alpha == 1 else g.map("mul", y, alpha)
     if c is None or not beta:

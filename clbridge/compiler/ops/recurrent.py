@@ -116,6 +116,8 @@ def recurrent(
         raise ValueError(
             f"its initial state must be for a batch of {batch}, with {size} values each"
         )
+    if lengths:
+        lengths = g.within(lengths, 0, steps, f"has sequence_lens outside 0 to {steps}")
     activations, each = _activations(g, node, directions), len(_DEFAULTS[kind])
     y = g.new((steps, directions, batch, size), x.dtype)
     finals = [g.new((directions, batch, size), x.dtype) for _ in initial]

@@ -36,14 +36,14 @@ class Fault(NamedTuple):
     """An error that only the device can find."""
 
     node: OnnxNode | None
-    #: For an overflow: the last node that is fused with ``node``, and whether the value is an
-    #: output of type float16. A bad index has neither.
-    overflow: tuple[OnnxNode | None, bool] | None = None
+    #: A clause about the node. For an overflow, it is instead the last node that is fused with
+    #: ``node``, and whether the value is an output of type float16.
+    cause: str | tuple[OnnxNode | None, bool]
 
     def __str__(self) -> str:
-        if self.overflow is None:
-            return f"{self.node} was given an index that is out of range. Check the model's inputs."
-        last, is_output = self.overflow
+        if isinstance(self.cause, str):
+            return f"{self.node} {self.cause}. Check the model's inputs."
+        last, is_output = self.cause
         who = str(self.node or last or "A constant or an input")
         if self.node and last and last is not self.node:
             who += f", followed by t{str(last)[1:]},"
@@ -113,8 +113,8 @@ class _Launcher:
 
         found = {}
         if isinstance(layer, Gather | Scatter):
-            checked = layer.indexing.checked
-            found["bad_index"] = report(Fault(layer.node)) if checked else _Report(None, 0)
+            cause = layer.indexing.complaint
+            found["bad_index"] = report(Fault(layer.node, cause)) if cause else _Report(None, 0)
         if may_overflow(layer):
             is_output = layer.out.buffer.slot is not None
             found["overflow"] = report(Fault(layer.node, (layer.last_node, is_output)))
