@@ -3,6 +3,7 @@ import os
 os.environ["ORT_DISABLE_TELEMETRY"] = "1"
 
 import collections
+import contextlib
 import shutil
 import zlib
 
@@ -69,10 +70,13 @@ def pytest_report_header():
 
 @pytest.fixture(scope="session", autouse=True)
 def private_cache(tmp_path_factory):
-    """What the user has tuned must not reach a test. Only the demo's model is taken over."""
+    """What the user has tuned must not reach a test. The demo's model and programs may."""
     folder = tmp_path_factory.mktemp("cache")
     for path in files.cache_folder().glob("resnet18*"):
         shutil.copy(path, folder)
+    with contextlib.suppress(OSError):  # Windows may not allow the link.
+        (built := files.cache_folder() / "programs").mkdir(parents=True, exist_ok=True)
+        (folder / "programs").symlink_to(built, target_is_directory=True)
     with pytest.MonkeyPatch.context() as patch:
         patch.setenv("CLBRIDGE_CACHE", str(folder))
         yield

@@ -46,6 +46,13 @@ def quiet_options() -> Any:
     return options
 
 
+def exact_options() -> Any:
+    """The same for a reference. On a CPU without VNNI, products of 8 bits saturate by default."""
+    options = quiet_options()
+    options.add_session_config_entry("session.x64quantprecision", "1")
+    return options
+
+
 @contextlib.contextmanager
 def plain_warnings(command: str) -> Iterator[None]:
     """Print Python's warnings escaped, and without their place in the source."""

@@ -40,6 +40,8 @@ class Pending(Protocol):
 
 #: What commands that may still be running need. Later calls let go of it.
 held: collections.deque[tuple[Pending, object]] = collections.deque()
+#: How many calls have failed in a driver.
+_failures = 0
 
 
 class Scratch:
@@ -48,8 +50,12 @@ class Scratch:
     def __init__(self) -> None:
         self._buffers: dict[str, cl.Buffer] = {}
         self._sizes: dict[str, int] = {}
+        self._failures = _failures
 
     def reserve(self, info: QueueInfo, slot: str, nbytes: int) -> cl.Buffer:
+        # A driver that allocates at first use may never manage a buffer from before a failure.
+        if self._failures != _failures:
+            self._sizes, self._buffers, self._failures = {}, {}, _failures
         if self._sizes.get(slot, -1) < nbytes:
             info.profile.check_allocation(nbytes)
             for reference in info.kernels.valuerefs():  # They may point at the old buffer.
@@ -203,6 +209,9 @@ class Lease:
 
 
 def driver_error(doing: str, error: cl.Error) -> BridgeError:
+    """Describe a driver's error. No scratch memory that may have caused it is used again."""
+    global _failures
+    _failures += 1
     cure = ""
     if isinstance(error, cl.MemoryError):
         cure = " The device is out of memory: free some buffers, or use a smaller batch."

@@ -57,8 +57,7 @@ def _query(memory: cl.MemoryObjectHolder, notes: dict[str, Any]) -> Storage:
     flags, borrowed = int(buffer.flags), not isinstance(buffer, cl.Buffer)
     parent = _parent(buffer)
     if flags & HOST_POINTER:
-        space, origin = HOST_SPACE, address_of(buffer.get_host_array((1,), np.uint8))
-        borrowed = True
+        space, origin, borrowed = HOST_SPACE, _host_address(buffer), True
     elif parent is not None:
         outer = _query(parent, notes)
         space, origin, borrowed = outer.space, outer.origin + buffer.offset, outer.borrowed
@@ -68,6 +67,16 @@ def _query(memory: cl.MemoryObjectHolder, notes: dict[str, Any]) -> Storage:
         space, origin = name.number if name else buffer.int_ptr, 0
     context, part = buffer.context.int_ptr, parent is not None or bool(buffer.offset)
     return storage_of(context, buffer.size, flags, space, origin, False, False, borrowed, part)
+
+
+def _host_address(buffer: Any) -> int:
+    """Intel's runtime gives a sub-buffer its parent's address plus its size, and not its offset."""
+    reported = address_of(buffer.get_host_array((1,), np.uint8))
+    try:
+        parent = buffer.associated_memobject
+    except cl.Error:  # As in ``_parent``.
+        return reported if buffer.uses_svm_pointer else int(reported - buffer.size + buffer.offset)
+    return reported if parent is None else int(_host_address(parent) + buffer.offset)
 
 
 def _parent(buffer: Any) -> Any:

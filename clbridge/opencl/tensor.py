@@ -6,6 +6,7 @@ import contextlib
 import functools
 import math
 import operator
+import sys
 from collections.abc import Callable, Iterator
 from typing import Any, Literal, NoReturn, Self
 
@@ -309,6 +310,12 @@ class Tensor(Array):
                 )
             return dlpack.export_host(self.get(), max_version)
 
+        # PyTorch crashes when it is given OpenCL memory, because it frees the capsule twice.
+        if sys._getframe(1).f_globals.get("__name__", "").startswith("torch."):
+            raise BufferError(
+                "PyTorch cannot use OpenCL memory. Pass it tensor.get(), or the view that "
+                "tensor.map() gives."
+            )
         uneven = any(stride % self.dtype.itemsize for stride in self.strides)
         if uneven and copy is False:
             raise BufferError(

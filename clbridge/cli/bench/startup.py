@@ -6,17 +6,15 @@ crash or a hang can be reported.
 
 from __future__ import annotations
 
-import contextlib
 import dataclasses
 import functools
-import logging
 import os
 import pickle
 import subprocess
 import sys
 import tempfile
 import time
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from pathlib import Path
 from typing import Literal, TypeAlias, TypeVar
 
@@ -26,6 +24,7 @@ import clbridge as cb
 from clbridge.cli.compare.inputs import Values, on_device
 from clbridge.cli.streams import plain_warnings, quiet_runtime
 from clbridge.hardware.providers import Settings
+from clbridge.opencl import programs
 
 #: "none" is for a provider that compiles nothing, and "unknown" for a cache that cannot be seen.
 Caches: TypeAlias = Literal["none", "cold", "partly warm", "warm", "unknown"]
@@ -128,39 +127,13 @@ def serve() -> None:
 def first_result(request: Request) -> tuple[float, Caches]:
     queue = cb.default_queue(request.device)
     inputs = on_device(queue, request.values)
-    with _cache_lookups() as hits:
-        start = time.perf_counter()
-        session = cb.Session(queue, request.model, provider=request.provider, dims=request.dims)
-        session.run(inputs)
-        queue.finish()
-        seconds = time.perf_counter() - start
+    before, start = programs.lookups.copy(), time.perf_counter()
+    session = cb.Session(queue, request.model, provider=request.provider, dims=request.dims)
+    session.run(inputs)
+    queue.finish()
+    seconds, found = time.perf_counter() - start, programs.lookups - before
     if session.provider == "cpu":
         return seconds, "none"
-    if session.provider != "opencl" or not hits:
+    if session.provider != "opencl" or not found:  # PoCL and NVIDIA keep their own caches.
         return seconds, "unknown"
-    return seconds, "warm" if all(hits) else "partly warm" if any(hits) else "cold"
-
-
-@contextlib.contextmanager
-def _cache_lookups() -> Iterator[list[bool]]:
-    """Collect whether each program was in pyopencl's cache. Only its log tells this.
-
-    On PoCL and NVIDIA, pyopencl leaves caching to the driver, so the list stays empty.
-    """
-    hits: list[bool] = []
-
-    def note(record: logging.LogRecord) -> bool:
-        text = record.getMessage()
-        if "binary cache hit" in text or "binary cache miss" in text:
-            hits.append("binary cache hit" in text)
-        return record.levelno > logging.DEBUG
-
-    logger = logging.getLogger("pyopencl.cache")
-    level = logger.level
-    logger.setLevel(logging.DEBUG)
-    logger.addFilter(note)
-    try:
-        yield hits
-    finally:
-        logger.removeFilter(note)
-        logger.setLevel(level)
+    return seconds, "cold" if not found[True] else "partly warm" if found[False] else "warm"

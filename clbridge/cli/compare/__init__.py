@@ -15,7 +15,7 @@ from clbridge.bridge import loading
 from clbridge.cli import agreement, device_flags, report
 from clbridge.cli.compare import inputs, layers, magnitudes
 from clbridge.cli.compare.inputs import Values
-from clbridge.cli.streams import quiet_options, quiet_runtime
+from clbridge.cli.streams import exact_options, quiet_options, quiet_runtime
 from clbridge.hardware import runtime
 from clbridge.model.engine import Node
 from clbridge.model.source import read_proto
@@ -37,7 +37,7 @@ def main(options: argparse.Namespace, say: Callable[..., None]) -> int:
     settings = session.provider_options
     tolerance = agreement.tolerance_for(read_proto(options.model, weights=False), settings)
     reference = loading.load(
-        options.model, "cpu", quiet_options(), dims, queue.device,
+        options.model, "cpu", exact_options(), dims, queue.device,
         cpu_fallback=True, share_cores=False,
     )  # fmt: skip
     values, expected = _baseline(reference, options, tolerance)

@@ -10,7 +10,7 @@ from typing import Any
 import clbridge as cb
 from clbridge.cli import agreement
 from clbridge.cli.compare.inputs import Values
-from clbridge.cli.streams import quiet_options
+from clbridge.cli.streams import exact_options
 from clbridge.hardware import providers, runtime
 from clbridge.model.signature import ONNX_TYPES, element_dtype
 from clbridge.model.source import path_or_bytes, read_proto
@@ -75,7 +75,7 @@ def expose(path: Path, values: Values) -> ExposedModel:
 
 def _unfused(model: Path | bytes) -> Any:
     ort = runtime.onnxruntime()
-    options = quiet_options()
+    options = exact_options()
     options.graph_optimization_level = ort.GraphOptimizationLevel.ORT_DISABLE_ALL
     return ort.InferenceSession(model, options, [providers.CPU.runtime_name])
 

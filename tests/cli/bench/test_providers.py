@@ -198,8 +198,8 @@ def test_a_childs_error_is_passed_on(command, saved):
 def test_it_tells_cold_caches_from_warm_ones(no_children, saved, monkeypatch, tmp_path):
     queue = cb.default_queue()
     if has_src_build_cache(queue.device) or cl._PYOPENCL_NO_CACHE:
-        pytest.skip("pyopencl does not cache this driver's programs")
-    monkeypatch.setattr("platformdirs.user_cache_dir", lambda *_, **__: str(tmp_path))
+        pytest.skip("clbridge does not cache this driver's programs")
+    monkeypatch.setenv("CLBRIDGE_CACHE", str(tmp_path))
     # As in a new process, where no program is in memory.
     monkeypatch.setattr(programs, "build", programs.build.__wrapped__)
     request = startup.Request(None, saved(SQRT), ("opencl", {}), {}, {"x": np.ones(9, "f")})
