@@ -9,6 +9,7 @@ from pathlib import Path
 from typing import Any
 
 import clbridge as cb
+from clbridge.frames.format import CHROMA_LOCATIONS
 
 
 def size(text: str) -> tuple[int, int]:
@@ -125,6 +126,10 @@ def add_frame_flags(parser: argparse.ArgumentParser, description: str | None = N
     add("--frame-size", type=size, metavar="WxH", help="its width and height in pixels")
     add("--matrix", choices=("bt601", "bt709", "bt2020"), help="the colour matrix of YUV")
     add("--range", choices=("limited", "full"), help="the range of YUV samples")
+    add(
+        "--chroma-location", choices=CHROMA_LOCATIONS,
+        help="where a chroma sample lies among its pixels (default: each sample is repeated)",
+    )  # fmt: skip
     add("--pitch", type=integers, metavar="N[,N]", help="bytes from row to row (default: tight)")
     add("--offsets", type=integers, metavar="N[,N]", help="the byte at which each plane starts")
     add("--white", type=float, metavar="X", help="the value of white in 16-bit or float samples")

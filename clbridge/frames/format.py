@@ -16,6 +16,15 @@ from clbridge.integers import ceil_div
 
 MAX_SIDE = 32768
 _MAX_BYTES = 1 << 46  # Keeps every address that a kernel forms within 64 bits.
+#: How far a chroma sample lies from the first of its pixels, across and down, in halves of a pixel.
+CHROMA_LOCATIONS = {
+    "left": (0, 1),
+    "center": (1, 1),
+    "topleft": (0, 0),
+    "top": (1, 0),
+    "bottomleft": (0, 2),
+    "bottom": (1, 2),
+}
 
 
 @dataclass(frozen=True, repr=False)
@@ -43,6 +52,9 @@ class FrameFormat:
         roi: The part of the frame to use, as ``(x, y, width, height)``. It is measured from the top
             left of the stored frame, before ``orientation`` is applied.
         orientation: The EXIF orientation, from 1 to 8, which says how to turn the frame upright.
+        chroma_location: Where a subsampled chroma sample lies among its pixels, by FFmpeg's name.
+            Chroma is then interpolated linearly. H.264 and HEVC usually have ``"left"``, and JPEG
+            has ``"center"``. With None, each sample is repeated, as in OpenCV.
 
     Raises:
         ValueError: A YUV format lacks ``matrix`` or ``range``, or the fields contradict one
@@ -64,6 +76,9 @@ class FrameFormat:
     bottom_up: bool = False
     roi: Sequence[int] | None = None
     orientation: int = 1
+    chroma_location: Literal["left", "center", "topleft", "top", "bottomleft", "bottom"] | None = (
+        None
+    )
 
     __repr__ = describe
 
@@ -110,6 +125,11 @@ class FrameFormat:
                 )
             if not 1e-30 < self.white < 1e30:
                 raise ValueError(f"white must be positive, such as 4095 or 255; got {self.white}")
+        if self.chroma_location is not None:
+            location = choice("chroma_location", self.chroma_location, CHROMA_LOCATIONS)
+            settle(self, chroma_location=location)
+            if pixels.model != "yuv":
+                raise ValueError(f"chroma_location is only for YUV. Leave it out for {self.name}.")
         if pixels.model != "yuv":
             if self.matrix is not None or self.range is not None:
                 raise ValueError(
@@ -186,6 +206,15 @@ class Plane:
 
 def pixels_of(fmt: FrameFormat) -> PixelFormat:
     return PIXEL_FORMATS[fmt.name]
+
+
+def chroma_site(fmt: FrameFormat) -> tuple[int, int] | None:
+    """The frame's entry in ``CHROMA_LOCATIONS``, or None if its chroma is not interpolated."""
+    last = pixels_of(fmt).components[-1]
+    if fmt.chroma_location is None or not last.sub_x:
+        return None
+    across, down = CHROMA_LOCATIONS[fmt.chroma_location]
+    return across, down * last.sub_y
 
 
 def roi_of(fmt: FrameFormat) -> tuple[int, int, int, int]:

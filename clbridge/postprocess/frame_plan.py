@@ -42,6 +42,8 @@ class FramePlan:
     reverses_channels: bool
     #: Whether every sample of the frame is written.
     covers_all: bool
+    #: The left, top, right and bottom edge of the pixels that are written.
+    covered: tuple[int, int, int, int]
 
 
 @cache.shared
@@ -117,6 +119,7 @@ def frame_plan(
         tuple(pixels.components[index] for index in order),
         reverses,
         (len(columns), len(rows)) == (fmt.width, fmt.height),
+        (columns.start, rows.start, columns.stop, rows.stop),
     )
 
 

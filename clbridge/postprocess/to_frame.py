@@ -10,7 +10,7 @@ import numpy as np
 import pyopencl as cl
 from pyopencl.array import Array
 
-from clbridge.frames.format import FrameFormat, natural_shape, pixels_of, planes_of
+from clbridge.frames.format import FrameFormat, chroma_site, natural_shape, pixels_of, planes_of
 from clbridge.frames.tensor_format import TensorFormat
 from clbridge.opencl import queues
 from clbridge.opencl.images import ImagePlane, locate_in_images
@@ -116,13 +116,21 @@ def _plan(recorder: Recorder, fmt: FrameFormat, spec: TensorFormat | None, cpu: 
     x = _picture(recorder, spec)
     plan = frame_plan(spec, fmt, cpu, x.shape[1:], x.strides[1:], x.dtype)
     if images := locate_in_images(recorder, fmt, slots_of(recorder, "out"), "out"):
-        _write_images(recorder, plan, x, fmt, images)
+        _write_images(recorder, plan, x, fmt, spec, images)
         return
     for index, parts in enumerate(_frames(recorder, fmt, x.shape[0])):
         planes = locate(fmt, parts, "out")
         if parts[0].slot not in recorder.operands:
             _blacken(recorder, plan, fmt, parts[0], planes)
         _write(recorder, plan, x, index, planes)
+        _site_chroma(
+            recorder,
+            plan,
+            x.view((1, *x.shape[1:]), x.strides, index * x.strides[0]),
+            fmt,
+            spec,
+            planes,
+        )
 
 
 def _write(
@@ -153,6 +161,45 @@ def _write(
     )
 
 
+def _site_chroma(
+    recorder: Recorder,
+    plan: FramePlan,
+    x: TensorRef,
+    fmt: FrameFormat,
+    spec: TensorFormat | None,
+    planes: list[TensorRef],
+) -> None:
+    """For a ``chroma_location``, write the chroma again, from a copy that is not subsampled."""
+    if (site := chroma_site(fmt)) is None:
+        return
+    whole = dataclasses.replace(fmt, name="yuv444p16le", pitch=None, offsets=None, bottom_up=False)
+    full = recorder.scratch((3, fmt.height, fmt.width), np.uint16, "full chroma")
+    cpu, pixels = plan.macros["LANES"] > 1, pixels_of(fmt)
+    unsampled = frame_plan(spec, whole, cpu, x.shape[1:], x.strides[1:], x.dtype)
+    _write(recorder, unsampled, x, 0, locate(whole, [full], "out"))
+    highest, zero = 2**pixels.bits - 1, 2 ** (pixels.bits - 1)
+    gain = highest / 65535 if fmt.range == "full" else zero / 32768
+    macros = {"LANES": 1, "SAMPLE_BYTES": pixels.sample_bytes}
+    left, top, right, bottom = plan.covered
+    for index, part in enumerate(pixels.components[1:], 1):
+        plane = planes[part.plane]
+        recorder.launch(
+            recorder.program("postprocess/chroma.cl", macros)["subsample"],
+            (((right - left) >> part.sub_x) + 1, ((bottom - top) >> part.sub_y) + 1),
+            recorder.profile.pixel_group,
+            out=_Component(plane, plane.offset + part.at, 0),
+            pitch=plane.strides[0],
+            step=part.step,
+            full=full.item(index),
+            width=fmt.width,
+            covered=plan.covered,
+            sub=(part.sub_x, part.sub_y),
+            site=(site[0] / 2, site[1] / 2),
+            levels=(gain, zero - gain * 32768, highest),
+            unused_bits=pixels.unused_bits,
+        )
+
+
 def _blacken(
     recorder: Recorder, plan: FramePlan, fmt: FrameFormat, frame: TensorRef, planes: list[TensorRef]
 ) -> None:
@@ -169,7 +216,12 @@ def _blacken(
 
 
 def _write_images(
-    recorder: Recorder, plan: FramePlan, x: TensorRef, fmt: FrameFormat, images: list[ImagePlane]
+    recorder: Recorder,
+    plan: FramePlan,
+    x: TensorRef,
+    fmt: FrameFormat,
+    spec: TensorFormat | None,
+    images: list[ImagePlane],
 ) -> None:
     """Write through scratch buffers, because only some of a texel's pixels may be covered."""
     if x.shape[0] != 1:
@@ -187,7 +239,8 @@ def _write_images(
     for copy, found in zip(copies, images, strict=True):
         if not plan.covers_all:
             recorder.copy_image(copy, found.image, found.origin, found.region)
-    _write(recorder, plan, x, 0, locate(fmt, copies, "out"))
+    _write(recorder, plan, x, 0, planes := locate(fmt, copies, "out"))
+    _site_chroma(recorder, plan, x, fmt, spec, planes)
     for copy, found in zip(copies, images, strict=True):
         recorder.copy_image(copy, found.image, found.origin, found.region, to_image=True)
 

@@ -57,6 +57,9 @@ _IRRELEVANT = {
 _PADDING = {"do_pad", "pad_size", "size_divisor", "size_divisibility"}
 # Besides those in _FAMILIES, these pad last. Others, such as OWLv2, pad to a square first.
 _PADS_LAST = re.compile(r".*detr|dfine|yolos|groundingdino|maskformer|mask2former|oneformer")
+# Nothing in the file shows that these resize as OpenCV does, or in a way of their own.
+_ALIASING = re.compile(r"depthpro|ppdoclayout.*|ppocr.*rec|rfdetr")
+_OWN_FILTER = re.compile(r"molmo2|owlv2|phi4multimodal|sapiens2|zoedepth")
 _PILLOW = {0: "nearest", 1: "lanczos", 2: "bilinear", 3: "bicubic", 4: "box", 5: "hamming"}
 _FILTERS = {"nearest": "nearest", "bilinear": "linear", "bicubic": "cubic", "box": "area"}
 
@@ -104,11 +107,11 @@ def _read(source: Any) -> tuple[Mapping[str, Any], str]:
         raise TypeError(f"config must be a path or a dict, got {type(source).__name__}")
     path = Path(source)
     if path.is_dir():
-        path /= (
-            "preprocessor_config.json"
-            if (path / "preprocessor_config.json").exists()
-            else "config.json"
-        )
+        # As in transformers, the newer file wins if it has an image processor.
+        newer, older = path / "processor_config.json", path / "preprocessor_config.json"
+        if newer.exists() and "image_processor" in (found := _read(newer))[0]:
+            return found
+        path = older if older.exists() else path / "config.json"
     try:
         config = json.loads(
             path.read_bytes(), parse_float=_number
@@ -198,6 +201,9 @@ def _from_transformers(given: Mapping[str, Any], overrides: Fields) -> Fields:
     if config.get("do_flip_channel_order"):  # The last step.
         fields = _reversed(fields) | {"channels": "bgr"}
     fields |= _filter("resample", _PILLOW.get(needed("resample"), config["resample"]), overrides)
+    if _OWN_FILTER.fullmatch(family) and "antialias" not in overrides:
+        raise _Refused(f"{name} has a filter of its own. Pass antialias= to use one of clbridge's.")
+    fields["antialias"] = not _ALIASING.fullmatch(family)
     if geometry_given:
         return fields
     # Some classes resize in a way of their own, with nothing in the file to show it.

@@ -6,7 +6,7 @@ from typing import Any
 
 import numpy as np
 
-from clbridge.frames.format import FrameFormat, pixels_of, roi_of
+from clbridge.frames.format import FrameFormat, roi_of
 from clbridge.frames.geometry import ORIENTATIONS
 from clbridge.frames.tensor_format import TensorFormat, tensor_shape, uncropped_size
 from clbridge.integers import ceil_div
@@ -37,7 +37,7 @@ def plan_crops(recorder: Recorder, spec: TensorFormat, cpu: bool, fmt: FrameForm
     out = recorder.result("out", tensor_shape(spec, n, size), np.dtype(spec.dtype))
 
     cpu = cpu and not source and shortest_row(fmt) >= 4
-    macros = macros_for(pixels_of(fmt), spec, source) | {
+    macros = macros_for(fmt, spec, source) | {
         "LANES": LANES if cpu else 1,
         "FILTER": ("nearest", "linear", "cubic", "area").index(spec.interpolation),
         "ANTIALIAS": spec.antialias,

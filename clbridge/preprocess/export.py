@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING, Any, TypeVar
 import numpy as np
 
 from clbridge.errors import BridgeError
-from clbridge.frames.format import FrameFormat, natural_shape, pixels_of
+from clbridge.frames.format import FrameFormat, chroma_site, natural_shape, pixels_of
 from clbridge.frames.tensor_format import TensorFormat, free_size, normalisation, tensor_shape
 from clbridge.model.signature import Dims
 from clbridge.model.source import read_proto
@@ -54,6 +54,11 @@ def to_onnx(
     """
     if not isinstance(spec, TensorFormat):
         raise TypeError(f"spec must be a PreprocessSpec, got {type(spec).__name__}")
+    if isinstance(fmt, FrameFormat) and chroma_site(fmt):
+        raise ValueError(
+            "An exported graph repeats each chroma sample, so it cannot honour chroma_location. "
+            "Leave that out, or use spec.split with a Preprocessor."
+        )
     resolved = resize_plan(spec, fmt)
     shape = tensor_shape(spec, 1, resolved.geometry.tensor_size)
     target = _Target(model, input, spec, shape)

@@ -7,9 +7,8 @@ from typing import Any, NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
-from clbridge.frames.format import FrameFormat, pixels_of
+from clbridge.frames.format import FrameFormat, chroma_site, pixels_of
 from clbridge.frames.geometry import visible
-from clbridge.frames.pixel_formats import PixelFormat
 from clbridge.frames.taps import Taps, as_words, pack_taps
 from clbridge.frames.tensor_format import TensorFormat, channel_count, free_size, tensor_shape
 from clbridge.integers import ceil_div, round_up
@@ -70,7 +69,7 @@ def _choose_kernel(
     pixels = run_length(spec, width) if few_taps and not cpu else 1
     cpu = cpu and not source and shortest_row(fmt) >= 4
     constants: dict[str, Any] = {"table": Constant(_table(resolved, fmt, cpu))}
-    macros = macros_for(pixels_of(fmt), spec, source) | {"LANES": LANES if cpu else 1}
+    macros = macros_for(fmt, spec, source) | {"LANES": LANES if cpu else 1}
     if cpu and (run := _separable_run(resolved, x, fmt)):
         file, constants["run"] = "preprocess/separable.cl", run
         macros |= {"LINE": _LINE, "WINDOWS": _windows(fmt, np.arange(2), LANES // 2)}
@@ -91,8 +90,9 @@ def _choose_kernel(
     return _Choice(kernel, (bands,), (1,), constants)
 
 
-def macros_for(pixels: PixelFormat, spec: TensorFormat, source: Macros) -> dict[str, int]:
+def macros_for(fmt: FrameFormat, spec: TensorFormat, source: Macros) -> dict[str, int]:
     """Return the kernel's macros. They hold no sizes, so frames of any size share a program."""
+    pixels, site = pixels_of(fmt), chroma_site(fmt)
     first, last = pixels.components[0], pixels.components[-1]
     bits = 8 * min(pixels.sample_bytes, 2)
     return {
@@ -112,6 +112,7 @@ def macros_for(pixels: PixelFormat, spec: TensorFormat, source: Macros) -> dict[
         "INTERLEAVED": spec.layout == "nhwc" and channel_count(spec) > 1,
         "ELEMENT": ("float32", "float16", "uint8", "int8").index(spec.dtype),
         "IMAGE": 0,
+        **({"SITED": 1, "SITE_X": site[0], "SITE_Y": site[1]} if site else {}),
         **dict(source),
     }
 

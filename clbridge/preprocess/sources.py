@@ -62,7 +62,8 @@ def frame_arguments(
         for s in sources_of(pixels_of(fmt))
     ]
     # The kernels always take three sources. If there are fewer, the last is repeated.
-    return {f"source{i}": sources[min(i, len(sources) - 1)] for i in range(3)}, macros
+    arguments = {f"source{i}": sources[min(i, len(sources) - 1)] for i in range(3)}
+    return {**arguments, "frame_height": fmt.height}, macros
 
 
 def _image_sources(

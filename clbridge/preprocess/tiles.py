@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import numpy as np
 
-from clbridge.frames.format import FrameFormat, pixels_of, roi_of
+from clbridge.frames.format import FrameFormat, roi_of
 from clbridge.frames.geometry import ORIENTATIONS
 from clbridge.frames.tensor_format import TensorFormat, tensor_shape
 from clbridge.integers import ceil_div
@@ -27,7 +27,7 @@ def plan_tiles(recorder: Recorder, spec: TensorFormat, cpu: bool, fmt: FrameForm
     tiles = recorder.result("tiles", tensor_shape(spec, n, size), np.dtype(spec.dtype))
     run = 1 if cpu else run_length(spec, spec.width)
     cpu = cpu and not source and shortest_row(fmt) >= 4
-    macros = macros_for(pixels_of(fmt), spec, source) | {"LANES": LANES if cpu else 1}
+    macros = macros_for(fmt, spec, source) | {"LANES": LANES if cpu else 1}
     if run > 1:
         macros |= {"RUN": run, "TRANSPOSED": ORIENTATIONS[fmt.orientation][0]}
     kernel = recorder.program("preprocess/tiles.cl", macros)["cut_tiles"]

@@ -6,7 +6,7 @@ from typing import Any
 
 import numpy as np
 
-from clbridge.frames.format import FrameFormat, pixels_of, roi_of
+from clbridge.frames.format import FrameFormat, chroma_site, pixels_of, roi_of
 from clbridge.frames.taps import as_words
 from clbridge.frames.tensor_format import TensorFormat, tensor_shape
 from clbridge.integers import ceil_div
@@ -33,11 +33,12 @@ def plan_warps(recorder: Recorder, spec: TensorFormat, cpu: bool, fmt: FrameForm
     (n, rows, _), size = matrices.shape, (spec.width, spec.height)
     out = recorder.result("out", tensor_shape(spec, n, size), np.dtype(spec.dtype))
 
-    # The CPU's kernel loads whole words, and finds them with 32-bit offsets.
-    span = max(abs(plane.pitch) for plane in frame.values()) * fmt.height
+    # The CPU's kernel loads whole words, and finds them with 32-bit offsets. It repeats chroma.
+    span = max(abs(frame[f"source{n}"].pitch) for n in range(3)) * fmt.height
+    cpu = cpu and not chroma_site(fmt)
     cpu = cpu and not source and shortest_row(fmt) >= 4 and span < 2**31
     taps = _TAPS[spec.interpolation]
-    macros = macros_for(pixels_of(fmt), spec, source) | {"LANES": LANES if cpu else 1, "TAPS": taps}
+    macros = macros_for(fmt, spec, source) | {"LANES": LANES if cpu else 1, "TAPS": taps}
     table = _table(spec, fmt, rows)
     if cpu:
         kernel = recorder.program("preprocess/warps_cpu.cl", macros)["warps"]

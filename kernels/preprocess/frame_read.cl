@@ -10,6 +10,8 @@
 // STEP0, STEP1    bytes from unit to unit, in the first source and in the others
 // AT0, AT1, AT2   the byte of each component in its unit
 // SUB_X, SUB_Y    1 where the other sources have half as many columns or rows as the first
+// SITED           whether chroma is interpolated. SITE_X and SITE_Y then say how far a sample lies
+//                 from the first of its pixels, in halves of a pixel
 // SAMPLE_BYTES    1, 2 or 4
 // FLOATING        whether the samples are half or float, which are never clamped
 // SAMPLE_MASK     the bits of an integer sample that count
@@ -21,6 +23,10 @@
 #include "common/halves.cl"
 #include "common/parameters.cl"
 #include "common/runs.cl"
+
+#ifndef SITED
+#define SITED 0
+#endif
 
 typedef struct { real r, g, b; } colour;
 
@@ -37,14 +43,14 @@ typedef struct {
 // a member of a structure, so the images travel beside the frame.
 typedef struct {
     int top[3], down[3];
-    int width;
+    int width, height;
     decoding decode;
 } frame;
 
 #define SOURCE(name) read_only image2d_t name##_data, long name##_offset, long name##_pitch
 #define FRAME(width, decode)                                \
     {{source0_offset, source1_offset, source2_offset},      \
-     {source0_pitch, source1_pitch, source2_pitch}, width, decode}
+     {source0_pitch, source1_pitch, source2_pitch}, width, frame_height, decode}
 #define TAKE_FRAME                                                      \
     read_only image2d_t source0_data, read_only image2d_t source1_data, \
         read_only image2d_t source2_data, const frame *f
@@ -58,14 +64,14 @@ typedef struct {
 typedef struct {
     global const uchar *data[3];
     long pitch[3];  // Negative for rows that are stored from the bottom up.
-    int width;
+    int width, height;
     decoding decode;
 } frame;
 
 #define SOURCE(name) INPUT(name), long name##_pitch
 #define FRAME(width, decode)                                                                 \
     {{FIRST(const uchar, source0), FIRST(const uchar, source1), FIRST(const uchar, source2)}, \
-     {source0_pitch, source1_pitch, source2_pitch}, width, decode}
+     {source0_pitch, source1_pitch, source2_pitch}, width, frame_height, decode}
 #define TAKE_FRAME const frame *f
 #define GIVE_FRAME(f) f
 #define FRAME_INLINE INLINE
@@ -77,7 +83,7 @@ INLINE global const uchar *row_of(const frame *f, int source, int y)
 
 #endif
 
-#define FRAME_PARAMETERS SOURCE(source0), SOURCE(source1), SOURCE(source2)
+#define FRAME_PARAMETERS SOURCE(source0), SOURCE(source1), SOURCE(source2), int frame_height
 
 #if IMAGE
 
@@ -212,7 +218,7 @@ INLINE int run_bytes(int source, int count)
 // Whether read_from_run() can take the `count` pixels from column x on, in any row.
 INLINE bool starts_run(const frame *f, int x, int count)
 {
-    bool aligned = x % (1 << SUB_X) == 0;
+    bool aligned = !SITED && x % (1 << SUB_X) == 0;
 #pragma unroll
     for (int source = 0; source < (PACKED_RGB ? 1 : SOURCES); source++)
         aligned &= is_aligned(read_unit(f, source, x, 0, (int2)0, 0), f->pitch[source],
@@ -253,10 +259,55 @@ INLINE colour read_from_run(const frame *f, int x, int y, int count, int place)
 
 #endif
 
+#if SITED
+
+typedef struct { real u, v; } chroma;
+
+// The samples that belong to the pixels at columns x of row y.
+FRAME_INLINE chroma read_chroma(TAKE_FRAME, integer x, int y)
+{
+#if IMAGE
+    return (chroma){read_sample(source1_data, f, 1, AT1, x, y),
+                    read_sample(source2_data, f, SOURCES - 1, AT2, x, y)};
+#else
+    const unit unit1 = read_unit(f, 1, x, y, (int2)0, 0);
+    const unit unit2 = SOURCES > 2 ? read_unit(f, 2, x, y, (int2)0, 0) : unit1;
+    return (chroma){component(unit1, AT1), component(unit2, AT2)};
+#endif
+}
+
+FRAME_INLINE colour with_interpolated_chroma(TAKE_FRAME, real luma, integer x, int y)
+{
+    // These count quarters of the distance between two samples.
+    const integer across = 2 * x - SITE_X;
+    const int down = 2 * y - SITE_Y;
+    const integer left = GREATER(across >> 2, 0) * 2;
+    const integer right = LESSER((across >> 2) * 2 + 2, f->width - 1);
+    const real share = to_real(across & 3) * 0.25f;
+    real u = 0.0f, v = 0.0f;
+#pragma unroll
+    for (int k = 0; k <= SUB_Y; k++) {
+        const int row = SUB_Y ? clamp((down >> 2) * 2 + 2 * k, 0, f->height - 1) : y;
+        const float weight = !SUB_Y ? 1.0f : 0.25f * (k ? down & 3 : 4 - (down & 3));
+        const chroma a = read_chroma(GIVE_FRAME(f), left, row);
+        const chroma b = read_chroma(GIVE_FRAME(f), right, row);
+        u += weight * (a.u + share * (b.u - a.u));
+        v += weight * (a.v + share * (b.v - a.v));
+    }
+    return decoded(f, luma, u, v);
+}
+
+#endif
+
 // The pixels at columns x of row y. `first` and `windows` are as for gather().
 FRAME_INLINE colour read_pixels(TAKE_FRAME, integer x, int y, int2 first, int windows)
 {
-#if IMAGE
+#if SITED && IMAGE
+    return with_interpolated_chroma(GIVE_FRAME(f), read_sample(source0_data, f, 0, AT0, x, y), x, y);
+#elif SITED
+    const real luma = component(read_unit(f, 0, x, y, first, windows), AT0);
+    return with_interpolated_chroma(GIVE_FRAME(f), luma, x, y);
+#elif IMAGE
     const real c0 = read_sample(source0_data, f, 0, AT0, x, y);
     if (COMPONENTS == 1)
         return decoded(f, c0, c0, c0);

@@ -26,6 +26,7 @@ PROGRAMS = [
     ("preprocess/warps_cpu.cl", {**FRAME, "LANES": 16, "TAPS": 2}),
     ("preprocess/warps_gpu.cl", {**FRAME, "LANES": 1, "TAPS": 2}),
     ("postprocess/levels.cl", {"LANES": 1, "BYTES": 2, "FLOATING": 1, "SIGNED": 0}),
+    ("postprocess/chroma.cl", {"LANES": 1, "SAMPLE_BYTES": 2}),
     ("postprocess/alignment.cl", {"LANES": 1}),
     ("preprocess/tiles.cl", {**FRAME, "LANES": 16}),
     ("postprocess/stitch.cl", {"LANES": 1, "CPU": 0, "BYTES": 4, "BLEND": 1}),

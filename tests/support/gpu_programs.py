@@ -170,6 +170,9 @@ def _preprocess(queue):
         cb.Preprocessor(queue, next(specs))(*_frame(queue, name))
     for _, name in zip(FILTERS, itertools.cycle(("nv12", "bgr", "p010", "rgbaf32", "i420"))):
         cb.Preprocessor(queue, next(specs)).crops(*_frame(queue, name), boxes)
+    source, sited = _frame(queue, "nv12")
+    sited = dataclasses.replace(sited, chroma_location="left")
+    cb.to_frame(cb.Preprocessor(queue, cb.PreprocessSpec(224, 224))(source, sited), sited)
     rgba = cl.ImageFormat(cl.channel_order.RGBA, cl.channel_type.UNORM_INT8)
     image = cl.create_image(queue.context, cl.mem_flags.READ_ONLY, rgba, (640, 480))
     preprocess = cb.Preprocessor(queue, cb.PreprocessSpec(224, 224))

@@ -129,7 +129,8 @@ class Image(Task):
                 f"{wanted} needs a matrix and a range, which the {source.name} source lacks. As "
                 "output_format, pass a FrameFormat that has them. Its size is ignored."
             )
-        return FrameFormat(wanted, *size, matrix=source.matrix, range=source.range)
+        colour = {name: getattr(source, name) for name in ("matrix", "range", "chroma_location")}
+        return FrameFormat(wanted, *size, **colour)
 
     def _without_padding(self, x: Any, frame: Frame) -> _Picture:
         geometry, result = frame.geometry, x.shape[:1:-1]
