@@ -7,7 +7,7 @@ from pathlib import Path
 from typing import Any
 
 import clbridge as cb
-from clbridge.cli import report, spec_flags
+from clbridge.cli import outputs, report, spec_flags
 from clbridge.files import replacing
 from clbridge.model.source import read_proto
 from clbridge.preprocess.model_inputs import declared_input
@@ -32,15 +32,12 @@ def main(options: argparse.Namespace) -> int:
 
     output = options.output
     if output.exists():
-        if any(
-            path and path.exists() and output.samefile(path)
-            for path in (options.model, options.config)
-        ):
-            raise ValueError(f"{output} is also an input. Choose another OUTPUT.")
+        outputs.check_unread(output, outputs.files_read(options.model, options.config))
         if not options.force or output.is_dir():
             raise ValueError(
                 f"{output} exists. Choose another OUTPUT, or pass --force to replace a file."
             )
+    outputs.check_writable(output.parent)
     if options.split and spec_flags.describes_a_frame(options):
         raise ValueError(
             "With --split, the file does not depend on the frame, because clbridge's kernel reads "
@@ -62,7 +59,7 @@ def main(options: argparse.Namespace) -> int:
             f"The model is too large for one file ({error}). Call clbridge.to_onnx in Python, and "
             "save its result with onnx.save(..., save_as_external_data=True)."
         ) from error
-    with replacing(output) as temporary:
+    with replacing(output, options.force) as temporary:
         temporary.write_bytes(content)
 
     weights = {tensor.name for tensor in result.graph.initializer}

@@ -8,6 +8,7 @@ import io
 import itertools
 import re
 import warnings
+import zlib
 from collections.abc import Callable
 from pathlib import Path
 from typing import Any, NamedTuple, TypeAlias
@@ -15,34 +16,44 @@ from typing import Any, NamedTuple, TypeAlias
 import numpy as np
 from numpy.typing import NDArray
 
+from clbridge.cli import tiff
 from clbridge.errors import BridgeError, require
 from clbridge.frames.format import MAX_SIDE
 from clbridge.frames.geometry import ORIENTATIONS
 
 MAX_PIXELS = 150_000_000
 _TOO_LARGE = f"it is over {MAX_PIXELS:,} pixels or {MAX_SIDE:,} a side. Scale it down"
-_FULL, _ORIENTATION = 65535, 0x0112
-_TRY_WHITE = "If its 16-bit samples hold fewer bits, pass --white, such as 4095 for 12 bits."
+_ORIENTATION, _PNG_HEADER = 0x0112, 33
+_TRY_WHITE = (
+    "If its samples hold fewer bits than their type, pass --white, such as 4095 for 12 bits."
+)
 
 Note: TypeAlias = Callable[[str], None]
 
 
 class Photo(NamedTuple):
-    #: ``[height, width, channels]``, as uint8 or uint16. It is RGBA if a part is transparent.
+    #: ``[height, width, channels]``, as uint8, uint16 or float32. It is RGBA if a part is
+    #: transparent.
     pixels: NDArray[Any]
     #: The ICC profile that describes them.
     profile: bytes | None
-    #: What the file has and an 8-bit picture that is made from it will lack.
+    #: What the file has and a picture that is made from it will lack.
     dropped: list[str]
+    #: The value of white in float32 pixels.
+    white: float | None = None
 
     def flattened(self) -> Photo:
         """The same as RGB, in which what was transparent is white."""
         if self.pixels.shape[2] == 3:
             return self
         rgb, alpha = self.pixels[..., :3], self.pixels[..., 3:]
-        full = np.iinfo(rgb.dtype).max
-        rgb = full - np.rint((full - rgb) * (alpha / np.float32(full))).astype(alpha.dtype, "C")
-        return Photo(rgb, self.profile, [*self.dropped, "transparency (which becomes white)"])
+        if self.white:
+            rgb = self.white + (rgb - self.white) * alpha
+        else:
+            full = np.iinfo(rgb.dtype).max
+            rgb = full - np.rint((full - rgb) * (alpha / np.float32(full))).astype(alpha.dtype)
+        dropped = [*self.dropped, "transparency (which becomes white)"]
+        return self._replace(pixels=np.ascontiguousarray(rgb), dropped=dropped)
 
 
 def bled(rgba: NDArray[Any]) -> NDArray[Any]:
@@ -64,6 +75,21 @@ def check_size(width: int, height: int) -> None:
         raise ValueError(_TOO_LARGE)
 
 
+def holds_numbers(path: Path) -> bool:
+    """Whether it is a picture that ``decode`` gives as float32."""
+    with contextlib.suppress(Exception):  # Reading it will say what is wrong.
+        if tiff.is_tiff(path):
+            return not np.can_cast(tiff.dtype_of(path), np.uint16)
+        with _pillow().open(path) as image:
+            return image.mode in ("I", "F") and not _is_widened(image)
+    return False
+
+
+def _is_widened(image: Any) -> bool:
+    """Pillow widens the 16 bits of PNG and PPM to 32."""
+    return image.mode == "I" and image.format in ("PNG", "PPM")
+
+
 def read_rgb(path: Path) -> NDArray[np.uint8]:
     """Read a picture as 8-bit RGB, with errors that name the file."""
     if not path.is_file():
@@ -71,9 +97,11 @@ def read_rgb(path: Path) -> NDArray[np.uint8]:
             f"{path} {'is a folder' if path.is_dir() else 'does not exist'}. Pass an image file."
         )
     try:
-        return as_8_bits(decode(path, lambda _: None).flattened().pixels)
+        pixels, _, _, white = decode(path, lambda _: None).flattened()
     except ValueError as error:
         raise ValueError(f"{path}: {error}.") from error
+    levels = np.nan_to_num(pixels * np.float32(255 / (white or np.iinfo(pixels.dtype).max)))
+    return np.asarray(np.rint(levels).clip(0, 255), np.uint8)
 
 
 def decode(path: Path, note: Note, white: float | None = None) -> Photo:
@@ -82,6 +110,8 @@ def decode(path: Path, note: Note, white: float | None = None) -> Photo:
     with contextlib.suppress(ImportError):
         importlib.import_module("pillow_heif").register_heif_opener()
     try:
+        if tiff.is_tiff(path):
+            return _read_tiff(path, note, white)
         with warnings.catch_warnings():
             warnings.simplefilter("ignore", pillow.DecompressionBombWarning)
             with pillow.open(path) as image:
@@ -101,23 +131,40 @@ def decode(path: Path, note: Note, white: float | None = None) -> Photo:
 
 
 def from_array(array: NDArray[Any], path: Path, note: Note, white: float | None) -> Photo:
-    """Convert grey, RGB or RGBA samples, as ``decode`` would."""
+    """Convert grey or RGB samples, with or without alpha, as ``decode`` would."""
     samples = np.atleast_3d(array)
-    dropped = ["bits beyond the eighth"] * (samples.dtype != np.uint8)
-    if samples.dtype != np.uint8:
-        if white is None and _is_dark(samples):
-            note(f"{path} is nearly black. {_TRY_WHITE}")
-        # Opacity keeps the full scale of its type.
-        scales = np.array([white or _FULL] * 3 + [_FULL], np.float32)[: samples.shape[2]]
-        samples = np.nan_to_num(samples.astype(np.float32)) / scales
-        if white and np.mean(samples > 1.05) > 0.01:
-            note(f"{path} has samples above --white {white:g}, which are clipped.")
-        samples = np.rint(samples.clip(0, 1) * _FULL).astype(np.uint16)
-    elif white:
-        note("--white is ignored for pictures that are decoded to 8 bits.")
-    if samples.shape[2] != 4 or samples[..., 3].min() == np.iinfo(samples.dtype).max:
-        samples = np.broadcast_to(samples[..., :3], (*samples.shape[:2], 3))
-    return Photo(np.ascontiguousarray(samples), None, dropped)
+    count = 3 if samples.shape[2] > 2 else 1
+    colours, alpha = samples[..., :count], samples[..., count:]
+    # The full scale depends on the type alone, so that equal values mean the same in every file.
+    full = 1 if samples.dtype.kind == "f" else np.iinfo(samples.dtype).max
+    opaque = not (alpha < full).any()
+    if samples.dtype == np.uint8:
+        if white:
+            note("--white is ignored for pictures that are decoded to 8 bits.")
+    elif white is None and samples.dtype.kind != "f" and _is_dark(colours):
+        note(f"{path} is nearly black. {_TRY_WHITE}")
+    elif np.mean(colours > 1.05 * (white or full)) > 0.01:
+        fate = "are clipped" if samples.dtype == np.uint16 else "a model may not expect"
+        note(f"{path} has samples above --white {white or full:g}, which {fate}.")
+    if not np.can_cast(samples.dtype, np.uint16):
+        colours, alpha, white = colours.astype("f"), (alpha / full).astype("f"), white or full
+    elif white and samples.dtype == np.uint16:
+        colours, white = np.rint((colours / np.float32(white)).clip(0, 1) * full).astype("u2"), None
+    else:
+        white = None
+    rgb = np.broadcast_to(colours, (*samples.shape[:2], 3))
+    return Photo(np.ascontiguousarray(rgb if opaque else np.dstack([rgb, alpha])), None, [], white)
+
+
+def _read_tiff(path: Path, note: Note, white: float | None) -> Photo:
+    samples, is_cmyk, orientation, profile, has_more = tiff.read(path, check_size)
+    if has_more:
+        note(f"{path} has several pictures, of which only the first is read.")
+    if is_cmyk:
+        inks = samples if samples.dtype == np.uint8 else (samples >> 8).astype(np.uint8)
+        image = _pillow().frombytes("CMYK", inks.shape[1::-1], inks.tobytes())
+        samples, profile = _from_inks(image, profile), None
+    return _described(from_array(_upright(samples, orientation), path, note, white), profile, {})
 
 
 def _read(image: Any, path: Path, note: Note, white: float | None) -> Photo:
@@ -126,58 +173,75 @@ def _read(image: Any, path: Path, note: Note, white: float | None) -> Photo:
     if image.format != "MPO" and getattr(image, "is_animated", False):
         note(f"{path} has several pictures, of which only the first is read.")
     # Of colour, Pillow keeps only the top 8 bits. Loading the pixels or EXIF clears this sign.
-    narrowed = image.mode in ("RGB", "RGBA") and bool(
+    deep = image.mode in ("RGB", "RGBA") and bool(
         re.search(";16|65535", str([t[3] for t in image.tile]))
     )
     profile, exif = image.info.get("icc_profile"), image.getexif()
-    orientation = exif.get(_ORIENTATION, 1)
     primaries = image.info.get("nclx_profile", {}).get("color_primaries", 1)  # As in H.273.
     has = {
-        "EXIF data": image.format != "TIFF" and exif.keys() - {_ORIENTATION},
-        "bits beyond the eighth": narrowed or image.info.get("bit_depth", 8) > 8,
+        "EXIF data": exif.keys() - {_ORIENTATION},
         "wide-gamut or HDR colour tags": primaries > 2,
     }
-    if white and (narrowed or (image.format, image.mode[:3]) == ("JPEG2000", "RGB")):
-        samples = _deep_colour(path, orientation)
-    elif image.mode.startswith(("I", "F")):  # Pillow's own conversion would clip these at 255.
-        samples = np.asarray(_pillow("ImageOps").exif_transpose(image))
-        # Pillow widens the 16 bits of PNG and PPM to 32.
-        known = image.mode.startswith("I;16") or (
-            image.format in ("PNG", "PPM") and image.mode != "F"
-        )
-        if not known and not white:
-            white = next((n for n in (1, 255) if np.nan_to_num(samples).max() <= 2 * n), _FULL)
-            note(f"{path} has no fixed full scale: taking {white} for white. --white changes that.")
+    if image.format == "HEIF" and image.info.get("bit_depth", 8) > 8:
+        samples = np.asarray(importlib.import_module("pillow_heif").open_heif(path, False))
+    elif deep or image.format == "JPEG2000":
+        samples = _upright(_with_ffmpeg(path), exif.get(_ORIENTATION, 1))
     else:
-        image = _pillow("ImageOps").exif_transpose(image)
-        if image.mode == "CMYK" and profile:  # Inks mean little without their profile.
-            cms = _pillow("ImageCms")
-            profiles = io.BytesIO(profile), cms.createProfile("sRGB")
-            image, profile = cms.profileToProfile(image, *profiles, outputMode="RGB"), None
-        samples = np.asarray(image.convert("RGBA" if image.has_transparency_data else "RGB"))
-        if narrowed and _is_dark(samples):
-            note(f"{path} is nearly black. {_TRY_WHITE}")
+        widened, image = _is_widened(image), _pillow("ImageOps").exif_transpose(image)
+        if image.mode.startswith(("I", "F")):  # Pillow's own conversion would clip these at 255.
+            samples = np.asarray(image, np.uint16 if widened or ";16" in image.mode else None)
+        elif image.mode == "CMYK":
+            samples, profile = _from_inks(image, profile), None
+        else:
+            samples = np.asarray(image.convert("RGBA" if image.has_transparency_data else "RGB"))
+    return _described(from_array(samples, path, note, white), profile, has)
+
+
+def _described(photo: Photo, profile: bytes | None, has: dict[str, Any]) -> Photo:
     if profile and profile[16:20] != b"RGB ":
         has["a colour profile that is not for RGB"], profile = True, None
-    photo = from_array(samples, path, note, white)
-    dropped = [name for name, present in has.items() if present and name not in photo.dropped]
-    return Photo(photo.pixels, profile, photo.dropped + dropped)
+    return photo._replace(profile=profile, dropped=[name for name in has if has[name]])
+
+
+def _from_inks(image: Any, profile: bytes | None) -> NDArray[np.uint8]:
+    if profile:  # Inks mean little without their profile.
+        cms = _pillow("ImageCms")
+        profiles = io.BytesIO(profile), cms.createProfile("sRGB")
+        image = cms.profileToProfile(image, *profiles, outputMode="RGB")
+    return np.asarray(image.convert("RGB"))
 
 
 def _is_dark(samples: NDArray[Any]) -> bool:
     """Tell whether the top two bits are unused, other than in a few hot pixels."""
-    return bool(np.mean(samples[..., :3] > np.iinfo(samples.dtype).max // 4) < 0.001)
+    return bool(np.mean(samples > np.iinfo(samples.dtype).max // 4) < 0.001)
 
 
-def _deep_colour(path: Path, orientation: int) -> NDArray[Any]:
-    """Read all 16 bits of a colour picture, with FFmpeg."""
-    av = require("av", "--white for a colour picture", '".[run]"')
+def _with_ffmpeg(path: Path) -> NDArray[Any]:
+    """Read all the bits of a picture."""
+    av = require("av", "A colour picture of more than 8 bits", '".[run]"')
     with path.open("rb") as file, av.open(file, metadata_errors="replace") as box:
-        samples: NDArray[Any] = next(box.decode(video=0)).to_ndarray(format="rgba64le")
+        frame = next(box.decode(video=0))
+        deep = frame.format.components[0].bits > 8
+        return np.asarray(frame.to_ndarray(format="rgba64le" if deep else "rgba"))
+
+
+def _upright(samples: NDArray[Any], orientation: int) -> NDArray[Any]:
     swapped, mirrored, flipped = ORIENTATIONS.get(orientation, ORIENTATIONS[1])
     samples = samples[:: -1 if flipped else 1, :: -1 if mirrored else 1]
     return samples.swapaxes(0, 1) if swapped else samples
 
 
-def as_8_bits(rgb: NDArray[Any]) -> NDArray[np.uint8]:
-    return rgb if rgb.dtype == np.uint8 else np.rint(rgb / np.float32(257)).astype(np.uint8)
+def save(path: Path, picture: NDArray[Any], profile: bytes | None) -> None:
+    """Write RGB or RGBA as a PNG file of 8 or 16 bits, or any picture as a TIFF file."""
+    if path.suffix == ".tif":
+        tiff.write(path, picture, profile)
+    elif picture.dtype == np.uint8:
+        _pillow().fromarray(picture).save(path, icc_profile=profile)
+    else:
+        content = require("imagecodecs", "A 16-bit result", '".[run]"').png_encode(picture)
+        with path.open("wb") as file:
+            file.write(content[:_PNG_HEADER])
+            if profile:
+                chunk = b"ICC Profile\0\0" + zlib.compress(profile)
+                _pillow("PngImagePlugin").putchunk(file, b"iCCP", chunk)
+            file.write(content[_PNG_HEADER:])

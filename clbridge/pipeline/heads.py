@@ -41,6 +41,9 @@ def likely(
             return "rtdetr"
         # Most of DETR's queries choose its last class, which means "no object".
         return "detr" if np.mean(logits.argmax(-1) == logits.shape[-1] - 1) > 0.5 else None
+    if [(len(shape), shape[-1:]) for shape in shapes.values()] == [(2, (7,))]:
+        images, *_, classes, _ = read(*outputs.values()).T
+        return None if images.any() or (classes % 1).any() else "yolov7"
     if len(rows) == 2 and (pair := boxes_and_scores(shapes)):
         return _with_scores(*(read(outputs[name]) for name in pair))
     return _alone(rows[0], _cells(size), metadata, read) if len(rows) == 1 else None
@@ -81,6 +84,15 @@ def _alone(x: Any, cells: int, metadata: Mapping[str, str], read: Read) -> str |
     if names and (first == 4 + names < second or (first, second) == (cells, 4 + names)):
         return "yolov8"
     return "yolov5" if names > 1 and second == 5 + names else None
+
+
+def ends_in_angles(scores: NDArray[Any]) -> bool:
+    """Whether the last row of ``[classes, boxes]`` is in radians, while the others are scores."""
+    others, last = scores[:-1], scores[-1]
+    if not others.size or (np.abs(others - 0.5) > 0.501).any():
+        return False
+    crowded = np.median(last) > 0.1 > np.median(others.max(axis=0)) and len(last) > 100
+    return bool(crowded or (np.abs(last - 0.5) > 0.501).any())
 
 
 def _count_names(metadata: Mapping[str, str]) -> int:

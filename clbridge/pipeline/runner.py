@@ -11,14 +11,14 @@ from typing import Any
 
 import pyopencl as cl
 
-from clbridge.frames.format import FrameFormat
+from clbridge.frames.format import MAX_SIDE, FrameFormat
 from clbridge.frames.tensor_format import tensor_shape
 from clbridge.opencl import queues
 from clbridge.opencl.recording import Recordings
 from clbridge.opencl.tensor import Tensor
 from clbridge.pipeline.frame import Frame, Outputs
 from clbridge.pipeline.tasks.base import Raw, Task
-from clbridge.pipeline.tiling import Tiler
+from clbridge.pipeline.tiling import Tiler, result_size
 from clbridge.plans.planes import by_part
 from clbridge.postprocess.detections import Detections
 from clbridge.preprocess.preprocessor import Preprocessor
@@ -125,6 +125,12 @@ class Runner:
         return task.assemble(parts, out)
 
     def _in_tiles(self, tiler: Tiler, frame: Frame, out: Any, wait_for: queues.WaitFor) -> Any:
+        if max(size := result_size(tiler, frame.fmt)) > MAX_SIDE:
+            side = "wide" if size[0] > MAX_SIDE else "tall"
+            raise ValueError(
+                f"The result would be {size[0]:,}x{size[1]:,} pixels, which is too {side}: a frame "
+                f"has at most {MAX_SIDE:,} a side. Cut the picture into parts."
+            )
         self._task.begin(frame, wait_for)
         y = tiler(frame.source, frame.fmt, wait_for=wait_for)
         if self._task.reads_values:  # A small copy of the frame does for the checks.

@@ -216,6 +216,11 @@ class Tiler:
         return out  # type: ignore[no-any-return]
 
 
+def result_size(tiler: Tiler, fmt: FrameFormat) -> list[int]:
+    sides = zip(tiler._axes, upright_size(fmt), strict=True)
+    return [axis._replace(length=length).result_length for axis, length in sides]
+
+
 def _trial_run(session: Session, spec: PreprocessSpec, batch: int) -> Tensor:
     """Run a batch of blank tiles, since few models with a free size declare the output's shape."""
     blank = np.zeros(tensor_shape(spec, batch, (spec.width, spec.height)), spec.dtype)

@@ -17,6 +17,7 @@ HeadName: TypeAlias = Literal[
     "yolov5",
     "yolov8",
     "yolo11",
+    "yolov7",
     "yolov10",
     "detr",
     "rtdetr",
@@ -75,7 +76,8 @@ class Head:
             if len(shape) == 4 and not self.columns:
                 raise ValueError(
                     f"{name!r} looks like mask prototypes, whose coefficients would "
-                    f"pass for classes. Pass columns={shape[1]}, or only the head's own output."
+                    f"pass for classes. Pass columns={min(shape[1], shape[3])}, or only "
+                    "the head's own output."
                 )
         return self.read(names[0], *pattern)
 
@@ -158,6 +160,16 @@ def _yolov10(head: Head) -> Candidates:
     tail = head.tail(rows, 4)
     tail["scores"] = _columns(rows, 4, 1)
     return Candidates(_columns(rows, 0, 4), classes=_columns(rows, 5, 1), **tail)
+
+
+def _yolov7(head: Head) -> Candidates:
+    """An export that chooses its boxes itself. Each row starts with the index of its image."""
+    head.no_tail()
+    if len(head.shapes) != 1:
+        raise ValueError(f"A {head.name} head is one output, but these are {head.listing()}.")
+    rows = head.read(*head.shapes, "N", 7)
+    rows = rows.view((1, *rows.shape), (0, *rows.strides))
+    return Candidates(_columns(rows, 1, 4), _columns(rows, 6, 1), classes=_columns(rows, 5, 1))
 
 
 def _queries(head: Head, boxes: str, logits: str, *, softmax: bool) -> Candidates:
@@ -346,6 +358,7 @@ HEADS = {
     "yolov5": HeadLayout(_yolov5),
     "yolov8": HeadLayout(_yolov8),
     "yolo11": HeadLayout(_yolov8),
+    "yolov7": HeadLayout(_yolov7, overlapping=False),
     "yolov10": HeadLayout(_yolov10, overlapping=False),
     "detr": HeadLayout(_detr, overlapping=False),
     "rtdetr": HeadLayout(_rtdetr, overlapping=False),

@@ -153,8 +153,8 @@ def detect(
     Args:
         outputs: The dict that ``Session.run`` returned, or the detector's only output.
         head: The layout of the outputs. It is one of ``"yolov5"``, ``"yolov8"``, ``"yolo11"``,
-            ``"yolov10"``, ``"yolox"``, ``"detr"``, ``"rtdetr"``, ``"rfdetr"``, ``"yunet"``,
-            ``"fastestdet"``, ``"ssd"`` and ``"boxes"``.
+            ``"yolov7"``, ``"yolov10"``, ``"yolox"``, ``"detr"``, ``"rtdetr"``, ``"rfdetr"``,
+            ``"yunet"``, ``"fastestdet"``, ``"ssd"`` and ``"boxes"``.
         geometry: Maps the results to the frame's pixels, and clips the boxes to it. Pass one
             ``Geometry``, or a list with one for each image.
         iou: The overlap above which a box is dropped. ``"auto"`` means 0.45, or ``None`` for a

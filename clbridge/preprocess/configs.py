@@ -14,6 +14,9 @@ from clbridge.errors import integer
 
 Fields = dict[str, Any]
 
+#: What is looked for in a folder.
+FILES = "processor_config.json", "preprocessor_config.json", "config.json"
+
 _HALF = {"image_mean": 0.5, "image_std": 0.5}
 _IMAGENET = {"image_mean": (0.485, 0.456, 0.406), "image_std": (0.229, 0.224, 0.225)}
 _OPENAI = {
@@ -108,10 +111,10 @@ def _read(source: Any) -> tuple[Mapping[str, Any], str]:
     path = Path(source)
     if path.is_dir():
         # As in transformers, the newer file wins if it has an image processor.
-        newer, older = path / "processor_config.json", path / "preprocessor_config.json"
+        newer, older, timms = (path / name for name in FILES)
         if newer.exists() and "image_processor" in (found := _read(newer))[0]:
             return found
-        path = older if older.exists() else path / "config.json"
+        path = older if older.exists() else timms
     try:
         config = json.loads(
             path.read_bytes(), parse_float=_number

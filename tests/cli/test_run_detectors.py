@@ -199,3 +199,26 @@ def test_captions_do_not_cover_one_another_and_the_strongest_box_is_on_top(monke
     for a, b in itertools.combinations(places, 2):
         assert a[2] <= b[0] or b[2] <= a[0] or a[3] <= b[1] or b[3] <= a[1]
     assert (canvas.picture[250, 100:300] == drawing.colour(0)).all()
+
+
+def test_mask_prototypes_with_their_channels_last(run):
+    head = rows([*CENTRED, *[0] * 79, 0.9, *[0.5] * 32], count=8400).swapaxes(1, 2)
+    assert run(detector({"output0": head, "output1": np.zeros((1, 80, 80, 32))}))[0] == [(79, BOX)]
+
+
+def test_oriented_boxes_are_not_taken_for_another_class(run):
+    head = rows([*CENTRED, 0.9, *[0] * 15], count=336).swapaxes(1, 2)
+    head[0, -1] = np.linspace(-0.7, 2.3, 336)
+    found, err = run(detector({"output0": head}))
+    assert found is None and "oriented boxes" in err and "--head yolov8" in err
+
+
+@pytest.mark.parametrize("count", [0, 1])
+def test_rows_that_start_with_the_images_index(run, count):
+    table = np.float32([[0, *CORNERS, 3, 0.9]])[:count]
+    assert run(detector({"output": table}))[0] == [(3, BOX)] * count
+
+
+def test_a_guessed_head_whose_boxes_make_no_sense_stops_the_command(run):
+    found, err = run(detector(yolov8([0.5, 0.5, 0.5, 0.5, 0.9])))
+    assert found is None and "fit no head well" in err and "--normalized" in err

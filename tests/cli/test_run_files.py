@@ -98,12 +98,12 @@ def test_grey_pictures(run):
     Image.fromarray(grey).save("8.png")
     Image.fromarray(grey * np.uint16(257)).save("16.tiff")
     Image.fromarray(grey).convert("LA").save("no extension", "PNG")
-    Image.fromarray(grey.astype("i4")).save("32.tiff")
+    Image.fromarray(grey.astype("i4") * (2**31 // 255)).save("32.tiff")
     overshooting = grey / np.float32(255)
     overshooting[0, 32] = 1.02
     Image.fromarray(overshooting).save("float.tif")
     status, records, err = run("8.png", "*.tif*", "no extension", "-o", ".")
-    assert (status, len(records), err.count("for white")) == (0, 5, 2)
+    assert (status, len(records), "white" in err) == (0, 5, False)
     for record in records:
         assert_allclose(received(record), COLOURS[..., [0, 0, 0]], atol=1e-3)
 

@@ -43,7 +43,10 @@ OTHERS = [["猫", "犬"], ["人", "自転車", "車"], ["고양이", "개"], ["�
 )
 def test_short_label_files(tmp_path, names, encoding, newline):
     (tmp_path / "labels").write_bytes("".join(name + newline for name in names).encode(encoding))
-    assert labels.read(tmp_path / "labels") == names
+    notes, ambiguous = [], encoding == "cp1252" and max(map(len, names)) == 1
+    found = labels.read(tmp_path / "labels", None, notes.append)
+    assert found == names or (ambiguous and notes)
+    assert labels.read(tmp_path / "labels", encoding) == names
 
 
 @pytest.mark.parametrize("encoding", ["utf-16-le", "utf-16-be"])
@@ -160,3 +163,22 @@ def test_indices_in_any_column_and_order(tmp_path, name, text):
 def test_names_that_only_look_like_a_format(tmp_path, names):
     (tmp_path / "labels").write_text("\n".join(names))
     assert labels.read(tmp_path / "labels") == names
+
+
+@pytest.mark.parametrize(
+    ("names", "encoding"),
+    [
+        (["кошка", "собака"], "cp1251"),
+        (["小猫", "小狗", "自行车", "汽车"], "gbk"),
+        (["ねこ", "いぬ", "自転車"], "shift_jis"),
+        (["kočka", "pes", "kůň", "zvíře"], "cp1250"),
+    ],
+)
+def test_a_guessed_code_page_is_named_and_can_be_overruled(tmp_path, names, encoding):
+    (path := tmp_path / "labels").write_bytes("\r\n".join(names).encode(encoding))
+    notes = []
+    assert labels.read(path, None, notes.append) == names
+    assert len(notes) == 1 and "--labels-encoding" in notes[0]
+    assert labels.read(path, encoding, pytest.fail) == names
+    with pytest.raises(ValueError, match="klingon is not known"):
+        labels.read(path, "klingon")

@@ -242,3 +242,26 @@ def test_from_a_model_in_onnx_runtimes_own_format(tmp_path):
         Spec(32, 24, layout="nhwc").split(path)
     with pytest.raises(ValueError, match=r"\.ort model could not be read"):
         Spec.from_model(path.read_bytes()[:40])
+
+
+def test_a_folders_processor_config_wins(tmp_path):
+    def side_after(name, config):
+        (tmp_path / name).write_text(json.dumps(config))
+        return cb.PreprocessSpec.from_config(tmp_path).width
+
+    vit = {"image_processor_type": "ViTImageProcessor"}
+    assert side_after("processor_config.json", {"image_processor": vit | {"size": 96}}) == 96
+    assert side_after("preprocessor_config.json", vit | {"size": 64}) == 96
+    assert side_after("processor_config.json", {"processor_class": "ViTProcessor"}) == 64
+
+
+def test_processors_that_do_not_antialias():
+    def spec_of(name):
+        config = {"size": {"width": 8, "height": 8}, "resample": 2, "do_normalize": False}
+        return cb.PreprocessSpec.from_config(config | {"image_processor_type": name})
+
+    assert not spec_of("DepthProImageProcessorFast").antialias
+    assert not spec_of("PPDocLayoutV3ImageProcessor").antialias
+    assert spec_of("SwinImageProcessor").antialias
+    with pytest.raises(ValueError, match="a filter of its own"):
+        spec_of("ZoeDepthImageProcessor")

@@ -16,7 +16,7 @@ import numpy as np
 import pyopencl as cl
 
 import clbridge as cb
-from clbridge.cli import device_flags, numbers, report, spec_flags
+from clbridge.cli import device_flags, numbers, outputs, report, spec_flags
 from clbridge.cli.bench import advice, handoff, layers, plots, survey, system, tables, trace
 from clbridge.cli.bench.results import Case
 from clbridge.cli.bench.source import Feed, Source
@@ -108,6 +108,9 @@ def _check(options: argparse.Namespace) -> None:
             raise ValueError(
                 f"The folder for {flag} {path} cannot be made ({error.strerror}). Choose another."
             ) from error
+        if path:
+            outputs.check_unread(path, outputs.files_read(options.model, options.config))
+            outputs.check_writable(path.parent)
 
 
 @dataclasses.dataclass

@@ -11,7 +11,7 @@ from collections.abc import Iterator
 from pathlib import Path
 
 import clbridge as cb
-from clbridge.cli import device_flags, numbers, spec_flags
+from clbridge.cli import device_flags, numbers, outputs, spec_flags
 from clbridge.cli.run import paths
 from clbridge.cli.run.batch import Batch
 from clbridge.cli.run.console import Console
@@ -37,6 +37,10 @@ def configure(parser: argparse.ArgumentParser) -> None:
     add("inputs", nargs="+", metavar="INPUT", help='a file, a folder, or a glob: "dir/**/*.jpg"')
     add("--task", required=True, choices=REPORTS, help="how to read the model's output")
     add("--labels", type=Path, metavar="FILE", help="class names, one per line or as JSON or YAML")
+    add(
+        "--labels-encoding", metavar="NAME",
+        help="the encoding of --labels, such as cp1252 or gbk (default: detected)",
+    )  # fmt: skip
     add("--tensor", metavar="NAME", help="the output to use, if the model has several")
     add("--json", action="store_true", help="print a line of JSON for each picture")
     add("-o", "--output", type=Path, metavar="DIR", help="write the results to this folder")
@@ -101,8 +105,8 @@ def configure(parser: argparse.ArgumentParser) -> None:
     spec_flags.add_spec_flags(parser)
     spec_flags.add_frame_flags(
         parser,
-        "These describe raw files. --matrix and --range also overrule a video's tags, and --white "
-        "also applies to pictures of 16 bits or more.",
+        "These describe raw files. --matrix, --range and --chroma-location also apply to videos, "
+        "and --white also applies to pictures of 16 bits or more.",
     )
     device_flags.add(parser)
 
@@ -182,7 +186,11 @@ def main(options: argparse.Namespace) -> int:
         files = paths.expand(options.inputs, bool(options.format), folders, console.failure)
         _check_packages(files, bool(folders) and options.task != "raw")
         reader.check(files)
-        names = paths.Names(files, [options.model, options.labels, options.config], options.force)
+        read = outputs.files_read(options.model, options.config) if folders else []
+        names = paths.Names(files, [*read, options.labels], options.force)
         batch = Batch(_pipeline(session, options, reader, report), reader, report, console)
-        batch.run([batch.job(file, names, options) for file in files])
+        jobs = [batch.job(file, names, options) for file in files]
+        for folder in folders:
+            outputs.check_writable(folder)
+        batch.run(jobs)
         return int(console.failed)

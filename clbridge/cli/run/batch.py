@@ -16,6 +16,7 @@ import numpy as np
 import pyopencl as cl
 
 import clbridge as cb
+from clbridge.cli import images
 from clbridge.cli.run import drawing, videos
 from clbridge.cli.run.console import Console
 from clbridge.cli.run.paths import File, Names, member_name
@@ -37,6 +38,8 @@ class Job:
     file: File
     #: By their field in the JSON record.
     targets: dict[str, Path]
+    #: Whether they may replace files that have appeared in the meantime.
+    force: bool = False
     #: Why it failed. The exception itself would keep the picture alive.
     error: str | None = None
     #: What was wrong with the end of the file, if that leaves the results good.
@@ -65,10 +68,8 @@ class Job:
 
     def _save_output(self, frame: InputFrame, content: Any) -> None:
         ending = self.targets["output"].suffix
-        if ending == ".png":
-            drawing.pillow().fromarray(content).save(
-                self._temporary("output"), icc_profile=frame.profile
-            )
+        if ending in (".png", ".tif"):
+            images.save(self._temporary("output"), content, frame.profile)
             return
         if self._sink is None:
             path = self._temporary("output")
@@ -87,7 +88,7 @@ class Job:
                 np.lib.format.write_array(member, array, allow_pickle=False)
 
     def _temporary(self, target: str) -> Path:
-        return self._files.enter_context(replacing(self.targets[target]))
+        return self._files.enter_context(replacing(self.targets[target], self.force))
 
     def close(self) -> None:
         """Put the results in their places, or after an error discard them."""
@@ -107,14 +108,16 @@ class Batch:
 
     def job(self, file: File, names: Names, options: argparse.Namespace) -> Job:
         try:
-            return Job(file, self._targets(file, names, options))
+            return Job(file, self._targets(file, names, options), options.force)
         except OSError as error:  # Such as a name that is too long.
-            return Job(file, {}, f"its result cannot be written: {error.strerror}")
+            return Job(file, {}, error=f"its result cannot be written: {error.strerror}")
 
     def _targets(self, file: File, names: Names, options: argparse.Namespace) -> dict[str, Path]:
         targets, still = {}, not self._reader.is_sequence(file)
         if options.output:
             ending = "npz" if options.task == "raw" else "png" if still else "mp4"
+            if options.task == "image" and images.holds_numbers(file.path):
+                ending = "tif"
             targets["output"] = names.claim(options.output, file.path, f"{options.task}.{ending}")
             if options.task == "segment" and still:
                 targets["mask"] = names.claim(options.output, file.path, "mask.png")
@@ -192,7 +195,7 @@ class Batch:
             job.fail(error)
             job.abandoned = True
             return
-        if job.targets.get("output", Path()).suffix in (".png", ".mp4"):
+        if job.targets.get("output", Path()).suffix in (".png", ".tif", ".mp4"):
             self._mention(job, frame)
         if frame.number is None:
             job.close()  # So that whoever reads the line finds the files.

@@ -10,14 +10,12 @@ import functools
 import itertools
 import json
 import re
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
 from clbridge.errors import require
 
-_ENCODINGS = ["utf-8", "utf-8-sig", "utf-16", "utf-16-le", "utf-16-be", "cp1252"]
-_ENCODINGS += ["utf-32", "utf-32-le", "utf-32-be"]
 _BACKGROUND = re.compile(r"_*(background|no[ _-]?obj(ect)?|unlabell?ed|n/a|\?+)_*", re.IGNORECASE)
 #: The keys under which Ultralytics, Hugging Face, PaddleDetection and others keep the names.
 _KEYS = (
@@ -35,9 +33,11 @@ _INDEX_FIRST = re.compile(rf"{_INDEX}(?:\s*[,;:]\s*|\s+)(?P<name>.*?)[,;]*")
 _INDEX_LAST = re.compile(rf"(?P<name>.*?)\s*[,;:\s]\s*{_INDEX}[,;]*")
 
 
-def read(path: Path) -> list[str]:
+def read(
+    path: Path, encoding: str | None = None, note: Callable[[str], None] = lambda _: None
+) -> list[str]:
     """Read one name per line, perhaps after its index, or the names in a JSON or YAML file."""
-    text, suffix = _text(path), path.suffix.lower()
+    text, suffix = _text(path, encoding, note), path.suffix.lower()
     for kind, pattern in _UNREAD.items():
         if re.search(pattern, text, re.MULTILINE):
             raise ValueError(
@@ -59,20 +59,27 @@ def read(path: Path) -> list[str]:
         raise ValueError(f"The labels {path} cannot be used: {error}.") from error
 
 
-def _text(path: Path) -> str:
+def _text(path: Path, encoding: str | None, note: Callable[[str], None]) -> str:
     chardet = require("chardet", "--labels", '".[run]"')
     try:
         content = path.read_bytes()
         sample = content.rstrip(b"\x1a")  # DOS ends a text file with Ctrl-Z.
-        found = chardet.detect(sample, include_encodings=_ENCODINGS, max_bytes=len(sample) + 1)
-        text = content.decode(found["encoding"])
+        used = encoding or chardet.detect(sample, max_bytes=len(sample) + 1)["encoding"]
+        text = content.decode(used)
     except OSError as error:
         raise ValueError(f"The labels {path} could not be read: {error.strerror}") from error
+    except LookupError:
+        raise ValueError(f"--labels-encoding {encoding} is not known. Try cp1252 or gbk.") from None
     except (TypeError, UnicodeError):  # No encoding was found, or it does not fit.
         text = None
     if text is None or "\0" in text:
-        raise ValueError(f"The labels {path} are not text in a known encoding. Save them as UTF-8.")
-    return text.rstrip("\x1a")
+        raise ValueError(
+            f"The labels {path} are not text in {encoding or 'a known encoding'}. Save them as "
+            "UTF-8, or pass their encoding as --labels-encoding."
+        )
+    if not (encoding or used.lower().startswith(("utf", "ascii"))):
+        note(f"reading {path} as {used}. If the names are garbled, pass --labels-encoding.")
+    return text.removeprefix("\ufeff").rstrip("\x1a")
 
 
 def _table(lines: list[str]) -> list[str] | None:

@@ -30,7 +30,14 @@ _RAW_DURATION = Fraction(1, 25)
 #: The size of a tile for a model that takes any size.
 _TILE = 256, 256
 #: By the number of channels and the bytes in a sample.
-_PHOTO_FORMATS = {(3, 1): "rgb", (3, 2): "rgb48le", (4, 1): "rgba", (4, 2): "rgba64le"}
+_PHOTO_FORMATS = {
+    (3, 1): "rgb",
+    (3, 2): "rgb48le",
+    (3, 4): "rgbf32",
+    (4, 1): "rgba",
+    (4, 2): "rgba64le",
+    (4, 4): "rgbaf32",
+}
 
 
 class Leftover(ValueError):
@@ -52,8 +59,8 @@ class InputFrame:
     x: cb.Tensor | None = None
     #: Whether the task needs an input that came as it is to be a picture.
     pictorial: bool = False
-    #: The pixels of a photo whose transparency the result keeps.
-    rgba: NDArray[Any] | None = None
+    #: The pixels of a still picture, whose format the result keeps.
+    photo: NDArray[Any] | None = None
     #: The place of the frame in a file that has several, and its time and duration in seconds.
     number: int | None = None
     time: Fraction = Fraction(0)
@@ -99,8 +106,8 @@ class InputFrame:
     def for_pipeline(self) -> Frame:
         if self.source:
             source, fmt = self.source
-            opaque = "rgb48le" if self.deep else "rgb"
-            output_format = opaque if self.rgba is None else fmt.name
+            opaque = "rgb48le" if pixels_of(fmt).bits > 8 else "rgb"
+            output_format = opaque if self.photo is None else fmt.name
             return Frame(source, fmt, self.spec(), self.geometry, output_format=output_format)
         if not self.pictorial:
             unused: Any = None
@@ -136,7 +143,7 @@ class Reader:
         self._queue, self._options, self._note = queue, options, note
         (self._input,) = session.inputs
         self._raw = spec_flags.format_from(options) if options.format else None
-        shared = dict.fromkeys(("matrix", "range", "white"))
+        shared = dict.fromkeys(("matrix", "range", "chroma_location", "white"))
         if self._raw is None and spec_flags.describes_a_frame(_changed(options, **shared)):
             raise ValueError("The frame's flags describe raw files, and need --format too.")
         free = sum(not isinstance(length, int) for length in (self._input.shape or ())[1:]) >= 2
@@ -188,7 +195,16 @@ class Reader:
         if file.kind == "video":
             if options.white:
                 self._note("--white is for pictures and raw files, and is ignored for videos.")
-            decoded = videos.decode(path, options.matrix, options.range, self._note, expect)
+            sdr = options.task in ("classify", "detect", "segment")
+            decoded = videos.decode(
+                path,
+                options.matrix,
+                options.range,
+                self._note,
+                expect,
+                site=options.chroma_location,
+                sdr=sdr,
+            )
             for number, (planes, fmt, time, duration, tags, dropped) in enumerate(decoded):
                 yield self._frame(
                     planes, fmt, number=number, time=time, duration=duration, tags=tags,
@@ -202,13 +218,13 @@ class Reader:
             yield self._photo(images.decode(path, self._note, options.white))
 
     def _photo(self, photo: images.Photo) -> InputFrame:
-        pixels, profile, dropped = photo if self._options.task == "image" else photo.flattened()
+        kept = self._options.task == "image"
+        pixels, profile, dropped, white = photo if kept else photo.flattened()
         height, width, channels = pixels.shape
-        name = _PHOTO_FORMATS[channels, pixels.itemsize]
-        facts: dict[str, Any] = {"profile": profile, "dropped": dropped, "rgba": None}
-        if channels == 4:
-            facts["rgba"], pixels = pixels, images.bled(pixels)
-        return self._frame([pixels], cb.FrameFormat(name, width, height), **facts)
+        fmt = cb.FrameFormat(_PHOTO_FORMATS[channels, pixels.itemsize], width, height, white=white)
+        dropped = dropped + ["bits beyond the eighth"] * (pixels.itemsize > 1 and not kept)
+        planes = [images.bled(pixels) if channels == 4 else pixels]
+        return self._frame(planes, fmt, profile=profile, dropped=dropped, photo=pixels)
 
     def _frame(self, planes: list[Any], fmt: cb.FrameFormat, **facts: Any) -> InputFrame:
         source = [memory.constant(self._queue.context, np.frombuffer(p, np.uint8)) for p in planes]

@@ -15,6 +15,7 @@ from numpy.typing import NDArray
 
 import clbridge as cb
 from clbridge.cli import images
+from clbridge.cli.run import filters
 from clbridge.errors import require
 from clbridge.frames.format import planes_of
 from clbridge.frames.pixel_formats import ALIASES
@@ -23,6 +24,8 @@ from clbridge.frames.pixel_formats import ALIASES
 _MATRICES, _UNTAGGED = {1: "bt709", 5: "bt601", 6: "bt601", 9: "bt2020"}, (0, 2, 3)
 _LIMITED, _FULL, _BT709, _BT2020 = 1, 2, 1, 9
 _SWSCALE = {"bt601": "ITU601", "bt709": "ITU709", "bt2020": "BT2020"}
+# FFmpeg's own decoders of these codecs skip the alpha.
+_WITH_ALPHA = {"vp8": "libvpx", "vp9": "libvpx-vp9"}
 _HDR_METADATA = "MASTERING_DISPLAY_METADATA", "CONTENT_LIGHT_LEVEL", "DOVI_METADATA"
 # The signs of the rotating part of a display matrix, and the EXIF orientation that they mean.
 _ORIENTATIONS = {
@@ -73,32 +76,59 @@ def decode(
     levels: str | None,
     note: Callable[[str], None],
     expect: Callable[[int], None],
+    *,
+    site: str | None = None,
+    sdr: bool = False,
 ) -> Iterator[Decoded]:
-    """Yield the frames as the decoder gives them. ``matrix`` and ``levels`` overrule their tags."""
+    """Yield the frames, in the decoder's own format if they need no filter.
+
+    ``matrix``, ``levels`` and the chroma's ``site`` overrule the tags. ``sdr`` tone-maps HDR.
+    """
     av = _av()
     try:
         with _opened(path) as box:
             stream = box.streams.best("video")
-            if stream is None or stream.codec_context is None:
+            if stream is None or (codec := stream.codec_context) is None:
                 raise ValueError("it has no video that FFmpeg can decode")
-            images.check_size(stream.codec_context.width, stream.codec_context.height)
+            images.check_size(codec.width, codec.height)
             step = 1 / (stream.guessed_rate or Fraction(25))
             expect(stream.frames or round((box.duration or 0) / av.time_base / step))
-            last = -step
-            for frame in _frames(box, stream, path, note):
-                time = last + step if frame.pts is None else frame.pts * stream.time_base
-                last = time if time > last else last + step
-                planes, fmt = _planes(frame, path, matrix, levels, note)
+            centred = codec.name in ("mjpeg", "mpeg1video")
+            site = site or ("center" if centred else "left")
+            colours, tone_map = (codec.color_primaries, codec.color_trc), None
+            if sdr and (transfer := filters.HDR_TRANSFERS.get(codec.color_trc)):
+                known = {"in_color_matrix": matrix, "in_range": levels}
+                stated = "".join(f":{key}={value}" for key, value in known.items() if value)
+                tone_map = f"in_transfer={transfer}{stated}"
+                colours, matrix, levels = (_BT709, _BT709), None, None
+            # The filters keep no times, but give one frame for each.
+            facts: collections.deque[tuple[Fraction, Fraction, list[str]]] = collections.deque()
+            frames = _timed(box, stream, _frames(box, stream, path, note), step, facts.append)
+            for frame in filters.filtered(av, frames, tone_map):
+                planes, fmt = _planes(frame, path, matrix, levels, site, note)
                 aspect = stream.sample_aspect_ratio or Fraction(1)
-                tags = Tags(
-                    stream.codec_context.color_primaries,
-                    stream.codec_context.color_trc,
-                    1 / aspect if fmt.orientation > 4 else aspect,
-                )
-                duration = (frame.duration or 0) * stream.time_base or step
-                yield Decoded(planes, fmt, last, duration, tags, _dropped(box, frame))
+                time, duration, dropped = facts.popleft()
+                dropped += ["HDR (which is tone-mapped)"] * bool(tone_map)
+                tags = Tags(*colours, 1 / aspect if fmt.orientation > 4 else aspect)
+                yield Decoded(planes, fmt, time, duration, tags, dropped)
     except av.FFmpegError as error:
         raise ValueError(f"FFmpeg could not decode it: {error.strerror}") from error
+
+
+def _timed(
+    box: Any, stream: Any, frames: Iterator[Any], step: Fraction, tell: Callable[[Any], None]
+) -> Iterator[Any]:
+    """Tell each frame's time from the first, its duration and what it will lose, and yield it."""
+    start, last = None, -step
+    for frame in frames:
+        # AVI stores only the order of decoding, so the time of presentation is not to be trusted.
+        stamp = frame.dts if box.format.name == "avi" else frame.pts
+        if stamp is not None and start is None:
+            start = stamp * stream.time_base - (last + step)
+        time = last if stamp is None else stamp * stream.time_base - start
+        last = time if time > last else last + step
+        tell((last, (frame.duration or 0) * stream.time_base or step, _dropped(box, frame)))
+        yield frame
 
 
 def _dropped(box: Any, frame: Any) -> list[str]:
@@ -108,7 +138,7 @@ def _dropped(box: Any, frame: Any) -> list[str]:
         "sound": box.streams.audio,
         "subtitles": box.streams.subtitles,
         "other video streams": len(box.streams.video) > 1,
-        "transparency": any(c.is_alpha for c in components),
+        "transparency (which becomes white)": any(c.is_alpha for c in components),
         "bits beyond the tenth": components[0].bits > 10,
         "colour detail beyond 4:2:0": any(c.height > (frame.height + 1) // 2 for c in coloured),
         "HDR metadata other than the colour tags": any(map(frame.side_data.get, _HDR_METADATA)),
@@ -119,7 +149,11 @@ def _dropped(box: Any, frame: Any) -> list[str]:
 def _frames(box: Any, stream: Any, path: Path, note: Callable[[str], None]) -> Iterator[Any]:
     packets = frames = end = last = 0
     # Threads that work on whole frames would swallow the decoder's errors.
-    stream.thread_type = "SLICE"
+    decoder = stream.codec_context
+    alpha_mode = {key.lower(): value for key, value in stream.metadata.items()}.get("alpha_mode")
+    if alpha_mode == "1" and decoder.name in _WITH_ALPHA:
+        decoder = _av().CodecContext.create(_WITH_ALPHA[decoder.name], "r")
+    decoder.thread_type = "SLICE"
     for packet in box.demux():
         if packet.pts is not None:
             end = max(end, (packet.pts + (packet.duration or 0)) * packet.time_base)
@@ -128,7 +162,7 @@ def _frames(box: Any, stream: Any, path: Path, note: Callable[[str], None]) -> I
             last = max(last, packet.dts or 0)
             if packet.is_corrupt:  # Also where two whole files were joined.
                 note(f"{path} has a gap or a damaged packet near frame {frames}.")
-            for frame in packet.decode():
+            for frame in decoder.decode(packet):
                 if frame.is_corrupt:
                     raise ValueError(f"it is damaged at frame {frames}")
                 frames += 1
@@ -148,22 +182,30 @@ def _frames(box: Any, stream: Any, path: Path, note: Callable[[str], None]) -> I
 
 
 def _planes(
-    frame: Any, path: Path, matrix: str | None, levels: str | None, note: Callable[[str], None]
+    frame: Any,
+    path: Path,
+    matrix: str | None,
+    levels: str | None,
+    site: str,
+    note: Callable[[str], None],
 ) -> tuple[list[Any], cb.FrameFormat]:
     images.check_size(frame.width, frame.height)
+    has_alpha = any(component.is_alpha for component in frame.format.components)
     name, fields = frame.format.name, {"orientation": _orientation(frame)}
     colour: dict[str, Any] = {}
     if name.startswith(("yuv", "nv", "p0", "p2", "p4", "yuyv", "uyvy")):
-        colour = _colour(frame, path, matrix, levels, note)
+        colour = _colour(frame, path, matrix, levels, note) | {"chroma_location": site}
     # FFmpeg's "gray" may be of limited range, which clbridge's is not.
     stretched = name.startswith("gray") and (levels or frame.color_range) in ("limited", _LIMITED)
     name = name.replace("yuvj", "yuv")  # Its range is in ``colour``.
     deep = max(component.bits for component in frame.format.components) > 8
-    if colour and deep and name not in ALIASES:  # FFmpeg's way to 16-bit RGB is 0.4% too dark.
+    # FFmpeg's way to 16-bit RGB is 0.4% too dark.
+    if colour and deep and name not in ALIASES and not has_alpha:
         note(f"{path} is {name}, which FFmpeg converts to 4:4:4 on the CPU.")
         name, same = "yuv444p16le", _FULL if colour["range"] == "full" else _LIMITED
         frame = frame.reformat(format=name, src_color_range=same, dst_color_range=same)
-    if name in ALIASES and not stretched and all(plane.line_size > 0 for plane in frame.planes):
+    as_it_is = name in ALIASES and not (stretched or has_alpha)
+    if as_it_is and all(plane.line_size > 0 for plane in frame.planes):
         pitch = [plane.line_size for plane in frame.planes]
         fmt = cb.FrameFormat(name, frame.width, frame.height, pitch=pitch, **colour, **fields)
         return list(frame.planes), fmt
@@ -174,8 +216,9 @@ def _planes(
         full = colour["range"] == "full"
         source = {"src_colorspace": _SWSCALE[colour["matrix"]], "src_color_range": 1 + full}
     name = "rgb48le" if deep else "rgb24"
-    rgb = np.ascontiguousarray(frame.to_ndarray(format=name, **source))
-    return [rgb], cb.FrameFormat(name, frame.width, frame.height, **fields)
+    wanted = ("rgba64le" if deep else "rgba") if has_alpha else name
+    rgb = images.Photo(frame.to_ndarray(format=wanted, **source), None, []).flattened().pixels
+    return [np.ascontiguousarray(rgb)], cb.FrameFormat(name, frame.width, frame.height, **fields)
 
 
 def _colour(
@@ -211,16 +254,17 @@ def _orientation(frame: Any) -> Any:
     return _ORIENTATIONS[a, b, c, d]
 
 
-def _as_10_bits(queue: cl.CommandQueue, rgb: NDArray[np.uint16], matrix: int) -> Any:
-    """FFmpeg's own conversion would be 0.4% too bright."""
-    (height, width, _), name = rgb.shape, "yuv420p10le"
+def _as_yuv(queue: cl.CommandQueue, rgb: NDArray[Any], name: str, matrix: int) -> Any:
+    """FFmpeg's own conversion would centre the chroma, and be 0.4% too bright in 10 bits."""
+    height, width, _ = rgb.shape
     frame = _av().VideoFrame(width, height, name)
     frame.colorspace, frame.color_range = matrix, _LIMITED
     pitch = [plane.line_size for plane in frame.planes]
     colour: dict[str, Any] = {"matrix": _MATRICES[matrix], "range": "limited"}
-    fmt = cb.FrameFormat(name, width, height, pitch=pitch, **colour)
+    fmt = cb.FrameFormat(name, width, height, pitch=pitch, chroma_location="left", **colour)
     x = cb.from_dlpack(queue, rgb[None].astype(np.float32))
-    samples = cb.to_frame(x, fmt, cb.PreprocessSpec(1, 1, scale=257, layout="nhwc")).get()
+    spec = cb.PreprocessSpec(1, 1, scale=np.iinfo(rgb.dtype).max / 255, layout="nhwc")
+    samples = cb.to_frame(x, fmt, spec).get()
     for plane, place in zip(frame.planes, planes_of(fmt), strict=True):
         own = samples.reshape(-1).view(np.uint8)[place.offset : place.stop]
         np.frombuffer(plane, np.uint8)[: len(own)] = own
@@ -261,16 +305,7 @@ def encoder(
             settings.color_primaries, settings.color_trc, settings.sample_aspect_ratio = tags
         stream = box.streams[0]
         even = np.pad(rgb, [(0, side % 2) for side in rgb.shape[:2]] + [(0, 0)], "edge")
-        picture = (
-            _as_10_bits(queue, even, matrix) if deep else av.VideoFrame.from_ndarray(even, "rgb24")
-        )
-        frame = picture.reformat(
-            stream.width,
-            stream.height,
-            stream.pix_fmt,
-            dst_colorspace=_SWSCALE[_MATRICES[matrix]],
-            dst_color_range=_LIMITED,
-        )
+        frame = _as_yuv(queue, even, stream.pix_fmt, matrix).reformat(stream.width, stream.height)
         frame.pts, frame.time_base = round(time / tick), tick
         durations.append(duration)
         encode(frame)

@@ -88,11 +88,11 @@ class Detect(Task):
         given, corners = how.candidates, None
         if given.classes or given.box_format == "xyxy":  # Then one output has the boxes as rows.
             (rows,) = (
-                x.get()[0]
+                x.get()[0] if x.ndim == 3 else x.get()[:, 1:]
                 for name, x in outputs.items()
                 if slot_of(how.head, name) == given.boxes.slot
             )
-            if given.classes and (rows[:, 5] % 1 > 0).any():
+            if how.head in _OTHER_SIX and given.classes and (rows[:, 5] % 1 > 0).any():
                 raise Misfit(
                     f"head={how.head!r} takes the sixth value of a box for its class, but those "
                     f"are not whole numbers. {_OTHER_SIX[how.head]}"
@@ -101,6 +101,8 @@ class Detect(Task):
         if len(found["xyxy"]) and (
             doubt := heads.doubt(how.head, found, corners, given.normalized, size)
         ):
+            if not self._head:  # It was only a guess.
+                raise Misfit(f"The outputs fit no head well. As head={how.head!r}, {doubt}")
             self.observer.note(f"as head={how.head!r}, {doubt}")
 
     def _decide(self, outputs: Outputs, frame: Frame) -> _Decoding | None:
@@ -131,10 +133,17 @@ class Detect(Task):
             self.observer.note(f"reading the outputs as {head=}{units}.")
 
         # Ultralytics' segmenting models add mask coefficients, one for each prototype.
-        prototypes = sum(x.shape[1] for x in outputs.values() if x.ndim == 4)
+        prototypes = sum(frame.as_nchw(x).shape[1] for x in outputs.values() if x.ndim == 4)
         arguments: dict[str, Any] = {"columns": prototypes if head.startswith("yolo") else 0}
         arguments |= self._reading | {"keypoints": self._keypoints(), "normalized": normalized}
         given = candidates_of(heads.oriented(outputs, head, size), head, size, **arguments)
+        if not self._head and head == "yolov8":
+            (rows,) = (x for x in heads.oriented(outputs, head, size).values() if x.ndim == 3)
+            if heads.ends_in_angles(read(rows[0, 4 : 4 + given.scores.shape[2]])):
+                raise ValueError(
+                    "The last value of each box looks like an angle, as for oriented boxes (OBB). "
+                    f"{_EXTRA_VALUES['obb']} If it is a class's score, pass head='yolov8'."
+                )
         count = None if given.classes else given.first_class + given.scores.shape[2]
         if wanted := self.observer.classes(count, head):
             arguments["classes"] = wanted

@@ -58,7 +58,9 @@ class Report(Observer):
         self._options, self._note = options, note
         metadata = metadata_of(session)
         self._own_names = labels.from_metadata(metadata)
-        self._labels = labels.read(options.labels) if options.labels else self._own_names
+        self._labels = self._own_names
+        if options.labels:
+            self._labels = labels.read(options.labels, options.labels_encoding, note)
         if "names" in metadata and not self._labels:
             note("the names in the model's metadata cannot be read. Pass --labels.")
 

@@ -8,7 +8,6 @@ import numpy as np
 from numpy.typing import NDArray
 
 import clbridge as cb
-from clbridge.cli import images
 from clbridge.cli.run.reading import InputFrame
 from clbridge.cli.run.tasks.base import Report, Result
 
@@ -20,14 +19,14 @@ class Image(Report):
 
     def __call__(self, result: cb.Tensor, frame: InputFrame) -> Result:
         picture = result.get()[0]
-        if frame.rgba is not None:
-            if picture.shape == frame.rgba.shape:  # What is invisible stays as it was.
-                hidden = (picture[..., 3] == 0) & (frame.rgba[..., 3] == 0)
-                picture[hidden] = frame.rgba[hidden]
-            picture = images.as_8_bits(picture)
+        if (photo := frame.photo) is not None and photo.shape == (*picture.shape[:2], 4):
+            hidden = (picture[..., 3] == 0) & (photo[..., 3] == 0)
+            picture[hidden] = photo[hidden]  # What is invisible stays as it was.
         if not self._options.tile:
             self._mention_losses(frame, picture)
         size = list(picture.shape[1::-1])
+        if picture.dtype.kind == "f" and _is_grey(picture) and _is_grey(photo):
+            picture = picture[..., 0]
         return Result({"size": size}, "{}x{}".format(*size), lambda: picture)
 
     def _mention_losses(self, frame: InputFrame, result: NDArray[Any]) -> None:
@@ -44,3 +43,8 @@ class Image(Report):
                 f"the picture {' and '.join(losses)}. If the model enlarges or cleans pictures, "
                 "pass --tile to avoid that."
             )
+
+
+def _is_grey(picture: Any) -> bool:
+    first = picture[..., :1]
+    return picture.shape[2] == 3 and np.allclose(picture, first, 1e-5, 0, equal_nan=True)
