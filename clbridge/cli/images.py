@@ -9,7 +9,7 @@ import itertools
 import re
 import warnings
 import zlib
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Any, NamedTuple, TypeAlias
 
@@ -110,8 +110,8 @@ def decode(path: Path, note: Note, white: float | None = None) -> Photo:
     with contextlib.suppress(ImportError):
         importlib.import_module("pillow_heif").register_heif_opener()
     try:
-        if tiff.is_tiff(path):
-            return _read_tiff(path, note, white)
+        if page := tiff.is_tiff(path) and tiff.read(path, check_size, white):
+            return _from_tiff(page, path, note, white)
         with warnings.catch_warnings():
             warnings.simplefilter("ignore", pillow.DecompressionBombWarning)
             with pillow.open(path) as image:
@@ -156,8 +156,8 @@ def from_array(array: NDArray[Any], path: Path, note: Note, white: float | None)
     return Photo(np.ascontiguousarray(rgb if opaque else np.dstack([rgb, alpha])), None, [], white)
 
 
-def _read_tiff(path: Path, note: Note, white: float | None) -> Photo:
-    samples, is_cmyk, orientation, profile, has_more = tiff.read(path, check_size)
+def _from_tiff(page: tiff.Page, path: Path, note: Note, white: float | None) -> Photo:
+    samples, is_cmyk, orientation, profile, has_more = page
     if has_more:
         note(f"{path} has several pictures, of which only the first is read.")
     if is_cmyk:
@@ -184,7 +184,11 @@ def _read(image: Any, path: Path, note: Note, white: float | None) -> Photo:
     }
     if image.format == "HEIF" and image.info.get("bit_depth", 8) > 8:
         samples = np.asarray(importlib.import_module("pillow_heif").open_heif(path, False))
-    elif deep or image.format == "JPEG2000":
+    elif image.format == "AVIF" and (bits := _depth(path)) > 8:
+        stored = require("imagecodecs", "A deep AVIF file", '".[run]"').avif_decode
+        samples = np.rint(stored(path.read_bytes(), index=0) * (65535 / (2**bits - 1)))
+        samples = _upright(samples.astype(np.uint16), exif.get(_ORIENTATION, 1))
+    elif deep or (image.format == "JPEG2000" and _depth(path) > 8):
         samples = _upright(_with_ffmpeg(path), exif.get(_ORIENTATION, 1))
     else:
         widened, image = _is_widened(image), _pillow("ImageOps").exif_transpose(image)
@@ -216,13 +220,22 @@ def _is_dark(samples: NDArray[Any]) -> bool:
     return bool(np.mean(samples > np.iinfo(samples.dtype).max // 4) < 0.001)
 
 
-def _with_ffmpeg(path: Path) -> NDArray[Any]:
-    """Read all the bits of a picture."""
-    av = require("av", "A colour picture of more than 8 bits", '".[run]"')
+@contextlib.contextmanager
+def _ffmpeg(path: Path) -> Iterator[Any]:
+    av = require("av", "A picture that may have more than 8 bits", '".[run]"')
     with path.open("rb") as file, av.open(file, metadata_errors="replace") as box:
-        frame = next(box.decode(video=0))
-        deep = frame.format.components[0].bits > 8
-        return np.asarray(frame.to_ndarray(format="rgba64le" if deep else "rgba"))
+        yield box
+
+
+def _depth(path: Path) -> int:
+    """The bits of a sample, for formats of which Pillow does not tell them."""
+    with _ffmpeg(path) as box:
+        return int(box.streams.video[0].format.components[0].bits)
+
+
+def _with_ffmpeg(path: Path) -> NDArray[np.uint16]:
+    with _ffmpeg(path) as box:
+        return np.asarray(next(box.decode(video=0)).to_ndarray(format="rgba64le"))
 
 
 def _upright(samples: NDArray[Any], orientation: int) -> NDArray[Any]:

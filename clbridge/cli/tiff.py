@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import logging
+from collections.abc import Callable
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -11,6 +13,9 @@ from numpy.typing import NDArray
 from clbridge.errors import require
 
 _SIGNATURES = b"II*\0", b"MM\0*", b"II+\0", b"MM\0+"
+_COLOURS = {"MINISBLACK": 1, "MINISWHITE": 1, "PALETTE": 1, "RGB": 3, "SEPARATED": 4}
+# It logs a damaged file besides raising an error.
+logging.getLogger("tifffile").addHandler(logging.NullHandler())
 
 
 class Page(NamedTuple):
@@ -37,24 +42,26 @@ def dtype_of(path: Path) -> Any:
         return file.pages.first.dtype
 
 
-def read(path: Path, check_size: Any) -> Page:
-    """Read the first picture. Samples of fewer bits than their type are widened to its scale."""
+def read(path: Path, check_size: Callable[[int, int], None], white: float | None) -> Page | None:
+    """Read the first picture, unless its colours need converting, as YCbCr and CIELAB do.
+
+    Samples of fewer bits than their type are widened to its scale, unless ``white`` states theirs.
+    """
     with _tifffile().TiffFile(path) as file:
         if not file.pages:
             raise ValueError("it is a TIFF file with no picture. Save it again")
         page = file.pages.first
         check_size(page.imagewidth, page.imagelength)
+        kind = page.photometric.name
+        if kind not in _COLOURS or (kind == "PALETTE" and page.extrasamples):
+            return None
         # Its axes are the separate samples, the depth, y, x and the interleaved samples.
         planes = page.asarray(squeeze=False)[:, 0]
         samples = np.moveaxis(planes, 0, 2).reshape(*planes.shape[1:3], -1)
-        kind = page.photometric.name
-        kind = "RGB" if kind == "YCBCR" and "JPEG" in page.compression.name else kind
         orientation, profile = page.tags.valueof("Orientation", 1), page.iccprofile
         has_more = page.imagedepth > 1 or any(not other.is_reduced for other in file.pages[1:2])
         extras, palette, bits = tuple(page.extrasamples), page.colormap, page.bitspersample
-    colours = {"MINISBLACK": 1, "MINISWHITE": 1, "PALETTE": 1, "RGB": 3, "SEPARATED": 4}.get(kind)
-    if colours is None:
-        raise ValueError(f"its colours are {kind}. Save it as RGB or grey")
+    colours = _COLOURS[kind]
     has_alpha = colours < 4 and extras[:1] in ((1,), (2,))
     if samples.shape[2] > colours + has_alpha + (kind == "RGB"):
         raise ValueError(f"it has {samples.shape[2]} channels. Save it as RGB or grey")
@@ -65,9 +72,12 @@ def read(path: Path, check_size: Any) -> Page:
         dtype = np.dtype(np.uint8) if samples.dtype == bool else samples.dtype
         full = np.iinfo(dtype).max
         if bits < 8 * dtype.itemsize:
-            samples = np.rint(samples * (full / (2**bits - 1))).astype(dtype)
+            gains = np.full(samples.shape[2], full / (2**bits - 1))
+            gains[: colours if white and bits > 8 else 0] = 1
+            samples = np.rint(samples * gains).astype(dtype)
     if kind == "MINISWHITE":
-        samples[..., 0] = full - samples[..., 0]
+        black = white if white and samples.itemsize > 1 else full
+        samples[..., 0] = black - np.minimum(samples[..., 0], black if full > 1 else np.inf)
     if has_alpha and extras[0] == 1:  # The colours have been multiplied by it.
         alpha = samples[..., -1:] / full
         straight = samples[..., :-1] / np.where(alpha > 0, alpha, 1)

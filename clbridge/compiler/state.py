@@ -51,7 +51,9 @@ class DeviceState:
             raise
         if fault:
             self._take_back(run)
-        self.unconfirmed.pop(run, None)
+        with self.lock:
+            if earlier := self.unconfirmed.pop(run, None):
+                self.spare = {output: earlier[name] for name, output in self.links}
         return fault
 
     def _take_back(self, run: Verdict) -> None:

@@ -42,8 +42,9 @@ def likely(
         # Most of DETR's queries choose its last class, which means "no object".
         return "detr" if np.mean(logits.argmax(-1) == logits.shape[-1] - 1) > 0.5 else None
     if [(len(shape), shape[-1:]) for shape in shapes.values()] == [(2, (7,))]:
-        images, *_, classes, _ = read(*outputs.values()).T
-        return None if images.any() or (classes % 1).any() else "yolov7"
+        images, *_, classes, scores = read(*outputs.values()).T
+        fits = not (images.any() or (classes % 1).any())
+        return "yolov7" if fits and (scores <= 1).all() and (classes >= 0).all() else None
     if len(rows) == 2 and (pair := boxes_and_scores(shapes)):
         return _with_scores(*(read(outputs[name]) for name in pair))
     return _alone(rows[0], _cells(size), metadata, read) if len(rows) == 1 else None

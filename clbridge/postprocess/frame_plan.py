@@ -23,9 +23,7 @@ _LANES = 16
 _HEADER_WORDS = 48  # The struct has 36 words. The rest aligns the tables after it.
 # As in to_frame.cl. Narrower strips would fit a first-level cache, but defeat its prefetching.
 _KEPT_FLOATS, _KEPT_ROWS = 18432, 32
-# The largest value that is written to a float format. The limit for float32 leaves room for a
-# filter's sum.
-_LARGEST = {"float16": 65504.0, "float32": 1e37}
+_LARGEST_HALF = 65504.0
 
 
 @dataclass(frozen=True)
@@ -214,5 +212,5 @@ def _colours(
         mix[0, :3] = colour.GRAY
     if channels == 1:
         mix[:, 0] = mix[:, :3].sum(axis=1)
-    limits = _LARGEST.get(pixels.sample, white), 2**pixels.bits - 1
+    limits = _LARGEST_HALF if pixels.sample == "float16" else white, 2**pixels.bits - 1
     return np.concatenate([gain, bias, limits, mix.ravel()])

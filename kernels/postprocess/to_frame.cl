@@ -47,6 +47,23 @@ typedef struct {
     int at[DOWN][KEPT_ROWS];  // For each row of the blocks, where each tap's line starts.
 } kept_rows;
 
+#if SAMPLE_BYTES == 4
+
+// A float32 frame holds measurements, so it keeps every value, and NaN as the mark of a masked one.
+INLINE real in_range(const plan *p, real level) { return level; }
+INLINE real to_level(const plan *p, int channel, real raw)
+{
+    return raw * p->gain[channel] + p->bias[channel];
+}
+INLINE real add_tap(real sum, real level, real weight)
+{
+    return weight == 0.0f ? sum : level * weight + sum;
+}
+
+#else
+
+INLINE real add_tap(real sum, real level, real weight) { return level * weight + sum; }
+
 INLINE real in_range(const plan *p, real level)
 {
     return limit(level, FLOATING ? -p->brightest : 0.0f, p->brightest);
@@ -58,6 +75,8 @@ INLINE real to_level(const plan *p, int channel, real raw)
     const real level = raw * p->gain[channel] + p->bias[channel];
     return in_range(p, FLOATING ? (level == level ? level : (real)0.0f) : level);
 }
+
+#endif
 
 #define VALUE_BYTES (KIND ? 2 : 4)
 
@@ -135,7 +154,7 @@ INLINE void filter_across(const plan *p, const picture *in, int row, int u, int 
             const real level =
                 to_level(p, k, read_columns(data + k * in->strides.s1, in->strides.s3, KIND,
                                             p->length, columns + i, first, WINDOWS));
-            value[k] = TAPS == 1 ? level : level * weight + value[k];
+            value[k] = TAPS == 1 ? level : add_tap(value[k], level, weight);
         }
     }
 }
@@ -187,7 +206,7 @@ INLINE void filter(const plan *p, const picture *in, const kept_rows *kept, int 
         const float weight = in->weights[p->y.weights + j * p->y.length + v + dy];
 #pragma unroll
         for (int k = 0; k < CHANNELS; k++)
-            value[k] = TAPS == 1 ? row[k] : row[k] * weight + value[k];
+            value[k] = TAPS == 1 ? row[k] : add_tap(value[k], row[k], (real)weight);
     }
 #pragma unroll
     for (int k = 0; k < CHANNELS; k++)  // A cubic filter overshoots.

@@ -29,8 +29,7 @@ def test_the_families_launch_every_kernel_and_agree(queue, kernels):
         if kernels == "gpu":
             assert "3 layer(s) run on" in families.check(queue, "half", {"matrix_unit": "nvidia"})
     # A GPU needs no weights for Winograd's method.
-    written -= {"transform"} if kernels == "gpu" else set()
-    written -= {"pack"}  # It prepares the network's weights on another queue, which is not traced.
+    written -= {"pack", "transform"}  # They prepare weights on another queue, which is not traced.
     assert written <= {command.name for command in trace.commands}
 
 

@@ -3,6 +3,7 @@
 import json
 
 import cv2
+import imagecodecs
 import numpy as np
 import onnx
 import pytest
@@ -41,6 +42,35 @@ def test_neighbouring_levels_of_16_bits(copied, name):
     ramp = np.dstack([np.arange(256, dtype="u2").reshape(16, 16) + n for n in (30000, 40000, 9)])
     cv2.imwrite(name, ramp[..., ::-1])
     assert_array_equal(png(copied(name)), ramp, strict=True)
+
+
+@pytest.mark.parametrize(
+    ("mode", "name"),
+    [("CMYK", "a.jp2"), ("YCbCr", "a.jp2"), ("YCbCr", "a.tif"), ("LAB", "a.tif"), ("PA", "a.tif")],
+)
+def test_other_colour_spaces(copied, mode, name):
+    picture = Image.fromarray(RGB)
+    (picture.quantize() if mode == "PA" else picture).convert(mode).save(name)
+    assert_allclose(png(copied(name)).astype(int), RGB, atol=24 if mode == "LAB" else 3)
+
+
+def test_twelve_bits_of_avif(copied):
+    ramp = np.dstack([np.arange(256, dtype="u2").reshape(16, 16) + n for n in (2000, 3000, 9)])
+    imagecodecs.imwrite("a.avif", ramp, level=100, bitspersample=12)
+    assert_allclose(png(copied("a.avif")) / 65535 * 4095, ramp, atol=1.1)
+
+
+@pytest.mark.parametrize("flags", [(), ("--white=4095",)])
+def test_twelve_packed_bits(copied, flags):
+    tifffile.imwrite("a.tif", np.uint16([[0, 100, 4095, 2000]]), bitspersample=12)
+    assert png(copied("a.tif", *flags))[0, :3, 0].tolist() == [0, 1600, 65535]
+
+
+def test_masked_pixels_stay(copied):
+    picture = np.full((6, 10), 0.5, "f")
+    picture[2, 3], picture[4, 8] = np.nan, -1e30
+    tifffile.imwrite("a.tif", picture)
+    assert_allclose(tifffile.imread(copied("a.tif", channels=1)), picture, rtol=1e-6)
 
 
 def test_a_deep_result_keeps_its_profile(copied):

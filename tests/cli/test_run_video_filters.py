@@ -81,6 +81,24 @@ def test_a_square_stays_one_when_the_shape_changes(run):
     assert [(x.any(0).sum(), x.any(1).sum()) for x in bright] == [(24, 24)] * 3 + [(18, 18)] * 3
 
 
+def test_a_square_stays_one_when_the_pixels_get_wider(run):
+    picture = np.zeros((48, 64, 3), np.uint8)
+    picture[12:36, 12:36] = 255
+    for width in (64, 32):
+        ffmpeg([picture] * 3, f"-vf setsar=1,scale={width}:48 -pix_fmt yuv420p {width}.h264")
+    Path("both.h264").write_bytes(Path("64.h264").read_bytes() + Path("32.h264").read_bytes())
+    bright = [x[..., 0] > 128 for x in pictures_of(run(COPY, "both.h264"))]
+    assert [(x.any(0).sum(), x.any(1).sum()) for x in bright] == [(24, 24)] * 6
+
+
+def test_a_jump_of_the_clock(run):
+    for offset in (0, 36000):
+        pictures = [np.full((32, 32, 3), 90, np.uint8)] * 3
+        ffmpeg(pictures, f"-output_ts_offset {offset} -c:v mpeg2video {offset}.ts")
+    Path("both.ts").write_bytes(Path("0.ts").read_bytes() + Path("36000.ts").read_bytes())
+    assert_allclose([record["time"] for record in run(COPY, "both.ts")], 0.04 * np.arange(6))
+
+
 def test_the_alpha_of_vp9(run):
     rgba = np.full((32, 32, 4), (200, 0, 0, 255), np.uint8)
     rgba[:, 16:, 3] = 0

@@ -256,6 +256,8 @@ def test_an_index_out_of_range_reads_zero(queue, kernels, bad):
     with pytest.raises(cb.BridgeError, match=r"The Gather node 'lookup' .* out of range"):
         session.run(inputs)
     assert lists(session.run(inputs, is_blocking=False)) == {"y": [4, 0, 1]}
+    with pytest.raises(cb.BridgeError, match=r"did not block .* 'lookup' .* out of range"):
+        session.check()
     assert lists(session.run({"x": x, "at": np.int64([1])})) == {"y": [2]}
 
 

@@ -119,3 +119,10 @@ def test_an_impossible_sequence_length(queue, length):
         <float[1, 4, 1] w = {1, 2, 3, 4}> { y = LSTM<hidden_size = 1>(x, w, w, , n) }"""
     with pytest.raises(cb.BridgeError, match=r"LSTM node.*sequence_lens outside 0 to 3"):
         opened(queue, graph).run({"x": np.ones((3, 1, 1), "f"), "n": length})
+
+
+@pytest.mark.parametrize("length", [9, -1])
+def test_an_impossible_length_to_reverse(queue, length):
+    graph = "(float[3, 1] x, int64[1] n) => (float[3, 1] y) { y = ReverseSequence(x, n) }"
+    with pytest.raises(cb.BridgeError, match=r"ReverseSequence node.*outside 0 to 3"):
+        opened(queue, graph).run({"x": np.ones((3, 1), "f"), "n": length})

@@ -248,14 +248,14 @@ def test_a_steady_run_makes_nothing_and_moves_nothing(either_queue, monkeypatch,
     assert_array_equal(out["z"].get(), 5 * VALUES)
 
 
-def test_only_a_blocking_run_reads_the_status_word(queue, guard):
+def test_a_run_reads_only_the_status_word(queue, guard):
     session = native(queue, GATHER)
     inputs = {"x": tensor_of(queue, VALUES), "at": tensor_of(queue, [3, -2])}
-    for is_blocking, expected in [(True, [("status word", "output", "staged", 4)]), (False, [])]:
+    for is_blocking in (True, False):
         guard.calls.clear()
         y = session.run(inputs, is_blocking=is_blocking)["y"]
-        assert copies(session) == expected
-        assert (guard.calls["copy"], guard.calls["map"]) == (len(expected), 0)
+        assert copies(session) == [("status word", "output", "staged", 4)]
+        assert (guard.calls["copy"], guard.calls["map"]) == (1, 0)
         assert y.get().tolist() == [4, 3]
 
 
@@ -324,8 +324,9 @@ def test_a_state_stays_on_the_device(either_queue, monkeypatch):
     with nothing_is_made(monkeypatch):
         for _ in range(3):
             session.run(inputs, out=out, state=first, is_blocking=False)
+            session.check()  # Until then, the values before this run are needed to undo it.
     assert_array_equal(out.get(), 5 * VALUES)
-    assert copies(session) == []
+    assert copies(session) == [("status word", "output", "staged", 4)]
     assert [t.name for t in session.transfers if t.route == "state"] == ["h0", "hn"]
     second.reset()
     assert_array_equal(session.run(inputs, state=second)["y"].get(), 11 * VALUES)

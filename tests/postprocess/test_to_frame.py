@@ -127,14 +127,26 @@ def test_deep_samples_survive_a_round_trip(queue, kernels, name, levels):
     assert_array_equal(back.ravel(), block.view(np.uint16))
 
 
-@pytest.mark.parametrize(("name", "largest"), [("rgbaf32", 1e37), ("rgbaf16", 65504)])
-def test_floats_are_not_clamped(queue, kernels, name, largest):
+@pytest.mark.parametrize(
+    ("name", "kept"), [("rgbaf32", (np.nan, np.inf, -np.inf)), ("rgbaf16", (0, 65504, -65504))]
+)
+def test_floats_are_not_clamped(queue, kernels, name, kept):
     picture = (noise(2, 19, 3) * 1000 - 500).astype(frames.dtype_of(name))
     picture[0, 0] = np.nan, np.inf, -np.inf
     x = tensor_of(queue, np.moveaxis(picture, 2, 0)[None].copy())
     frame = cb.to_frame(x, cb.FrameFormat(name, 19, 2), kernels=kernels).get()[0]
-    picture[0, 0] = 0, largest, -largest
+    picture[0, 0] = kept
     assert_array_equal(frame, np.dstack([picture, np.ones_like(picture[..., 0])]), strict=True)
+
+
+def test_a_masked_pixel_reaches_only_its_neighbours(queue, kernels):
+    picture = np.ones((12, 40), "f")
+    picture[6, 21] = np.nan
+    x = tensor_of(queue, picture[None, None])
+    frame = cb.to_frame(x, cb.FrameFormat("grayf32", 120, 36), kernels=kernels).get()[0, ..., 0]
+    assert np.isnan(frame[18:21, 63:66]).all()
+    frame[16:23, 61:68] = 1
+    assert_allclose(frame, 1, rtol=1e-6)
 
 
 def test_white(queue, kernels):

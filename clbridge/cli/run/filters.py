@@ -3,31 +3,37 @@
 from __future__ import annotations
 
 import contextlib
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
+from fractions import Fraction
 from typing import Any
 
 #: PQ and HLG, by their numbers in ITU-T H.273.
 HDR_TRANSFERS = {16: "smpte2084", 18: "arib-std-b67"}
 
 
-def filtered(av: Any, frames: Iterable[Any], tone_map: str | None) -> Iterator[Any]:
+def filtered(
+    av: Any, frames: Iterable[Any], tone_map: str | None, aspect: Callable[[], Fraction]
+) -> Iterator[Any]:
     """Yield a frame for each of ``frames``, deinterlaced and in the shape of the first.
 
     ``tone_map`` has the options that describe an HDR video to the scale filter, if it is to be SDR.
+    ``aspect`` gives the width over the height of the pixels that are being decoded.
     """
     graph, known, size, interlaced = None, None, (0, 0), False
     for frame in frames:
-        size = size if known else (frame.width, frame.height)
+        if not known:
+            size, first_aspect = (frame.width, frame.height), aspect()
         interlaced |= bool(frame.interlaced_frame)
         if known != (form := (frame.width, frame.height, frame.format.name, interlaced)):
             yield from _drained(av, graph, None)
-            graph, known = _graph(av, frame, _steps(frame, size, interlaced, tone_map)), form
+            steps = _steps(frame, size, aspect() / first_aspect, interlaced, tone_map)
+            graph, known = _graph(av, frame, steps), form
         yield from _drained(av, graph, frame) if graph else [frame]
     yield from _drained(av, graph, None)
 
 
 def _steps(
-    frame: Any, size: tuple[int, int], interlaced: bool, tone_map: str | None
+    frame: Any, size: tuple[int, int], stretch: Fraction, interlaced: bool, tone_map: str | None
 ) -> list[tuple[str, str]]:
     steps, (width, height) = [], size
     if interlaced:
@@ -35,8 +41,10 @@ def _steps(
     if tone_map:
         sdr = "out_transfer=bt709:out_primaries=bt709:out_color_matrix=bt709:out_range=limited"
         steps += ("scale", f"{tone_map}:{sdr}:intent=perceptual"), ("format", "yuv420p")
-    if abs(frame.width * height / (frame.height * width) - 1) > 0.01:
-        fit = f"{width}:{height}:force_original_aspect_ratio=decrease:force_divisible_by=2"
+    wider = frame.width * stretch * height / (frame.height * width)
+    if stretch != 1 or abs(wider - 1) > 0.01:
+        sides = width * min(wider, 1), height / max(wider, 1)
+        fit = ":".join(str(max(side // 2 * 2, 2)) for side in sides)
         steps += ("scale", fit), ("pad", f"{width}:{height}:-1:-1")
     return steps
 

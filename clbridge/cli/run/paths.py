@@ -126,7 +126,9 @@ class Names:
                 break
         if any(parent.is_file() for parent in path.parents):
             raise ValueError(f"{folder} is not a folder. Pass a folder for the results.")
-        if path.exists() and (path.is_dir() or not self._force):
+        if path.is_dir():
+            raise ValueError(f"{path} exists, and is a folder. Choose another folder for results.")
+        if path.exists() and not self._force:
             raise ValueError(
                 f"{path} exists. Choose another folder, or pass --force to replace it."
             )

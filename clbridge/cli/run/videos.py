@@ -27,6 +27,8 @@ _SWSCALE = {"bt601": "ITU601", "bt709": "ITU709", "bt2020": "BT2020"}
 # FFmpeg's own decoders of these codecs skip the alpha.
 _WITH_ALPHA = {"vp8": "libvpx", "vp9": "libvpx-vp9"}
 _HDR_METADATA = "MASTERING_DISPLAY_METADATA", "CONTENT_LIGHT_LEVEL", "DOVI_METADATA"
+# In seconds. As for ffmpeg, a longer gap in a broadcast stream is a jump of its clock.
+_LONGEST_GAP = 10
 # The signs of the rotating part of a display matrix, and the EXIF orientation that they mean.
 _ORIENTATIONS = {
     (1, 0, 0, 1): 1, (-1, 0, 0, 1): 2, (-1, 0, 0, -1): 3, (1, 0, 0, -1): 4,
@@ -104,7 +106,9 @@ def decode(
             # The filters keep no times, but give one frame for each.
             facts: collections.deque[tuple[Fraction, Fraction, list[str]]] = collections.deque()
             frames = _timed(box, stream, _frames(box, stream, path, note), step, facts.append)
-            for frame in filters.filtered(av, frames, tone_map):
+            for frame in filters.filtered(
+                av, frames, tone_map, lambda: codec.sample_aspect_ratio or Fraction(1)
+            ):
                 planes, fmt = _planes(frame, path, matrix, levels, site, note)
                 aspect = stream.sample_aspect_ratio or Fraction(1)
                 time, duration, dropped = facts.popleft()
@@ -120,12 +124,15 @@ def _timed(
 ) -> Iterator[Any]:
     """Tell each frame's time from the first, its duration and what it will lose, and yield it."""
     start, last = None, -step
+    restarts = box.format.flags & _av().format.Flags.ts_discont.value
     for frame in frames:
         # AVI stores only the order of decoding, so the time of presentation is not to be trusted.
         stamp = frame.dts if box.format.name == "avi" else frame.pts
         if stamp is not None and start is None:
             start = stamp * stream.time_base - (last + step)
         time = last if stamp is None else stamp * stream.time_base - start
+        if start is not None and restarts and abs(time - last) > _LONGEST_GAP:
+            start, time = start + time - (last + step), last + step
         last = time if time > last else last + step
         tell((last, (frame.duration or 0) * stream.time_base or step, _dropped(box, frame)))
         yield frame

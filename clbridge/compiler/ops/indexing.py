@@ -186,6 +186,7 @@ def one_hot(g: Builder, node: OnnxNode, index: View, depth: View, values: View) 
 @rule("ReverseSequence")
 def reverse_sequence(g: Builder, node: OnnxNode, x: View, lengths: View) -> View:
     time, batch = node.get("time_axis", 0), node.get("batch_axis", 1)
+    lengths = g.within(lengths, 0, x.shape[time], f"has sequence_lens outside 0 to {x.shape[time]}")
     steps, ends = counter(x.shape[:2], time), lengths.repeat(1 - batch, 1)
     mirrored = g.map("sub", g.map("sub", ends, 1), steps)
     index = g.map("where", g.map("less", steps, ends), mirrored, steps)

@@ -208,7 +208,7 @@ class Image(Task):
             slack = (high - low) / 8
             return bool(np.mean((sample < low - slack) | (sample > high + slack)) < 0.05)
 
-        if np.isnan(values).any():
+        if np.isnan(values).any() and not np.isnan(given).any():
             self.observer.note(
                 "the output has NaN, which comes out black. Check scale= and dtype=."
             )
@@ -216,7 +216,7 @@ class Image(Task):
         # A dark picture fits a narrow range too, but then so does the input.
         narrower = usual and usual[1] - usual[0] < 0.6 * (high - low) and not fits(given, *usual)
         flat = 0 < np.ptp(values) < (high - low) / 16 and np.ptp(given) > (high - low) / 4
-        if narrower or flat or not fits(values, low, high):
+        if narrower or flat or (fits(given, low, high) and not fits(values, low, high)):
             fills = usual and np.ptp(values) >= (usual[1] - usual[0]) / 4
             self.observer.note(
                 f"the output's values do not seem to run from {low:.3g} to {high:.3g}, so the "
