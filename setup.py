@@ -5,5 +5,9 @@ from setuptools import find_packages, setup
 setup(
     packages=[*find_packages(include=["clbridge", "clbridge.*"]), "clbridge._kernels"],
     package_dir={"clbridge": "clbridge", "clbridge._kernels": "kernels"},
-    package_data={"clbridge": ["py.typed"], "clbridge._kernels": ["*/*.cl"]},
+    package_data={
+        "clbridge": ["py.typed"],
+        "clbridge.native": ["clbridge.*"],
+        "clbridge._kernels": ["*/*.cl"],
+    },
 )

@@ -2,7 +2,9 @@
 
 from __future__ import annotations
 
+import os
 from collections.abc import Generator, Iterable, Mapping, Sequence
+from pathlib import Path
 from typing import Any, TypeAlias
 
 import pyopencl as cl
@@ -82,6 +84,8 @@ class Session:
         else:
             self._engine = BridgeEngine(queue, model, provider, route, options, dims, cpu_fallback)
         self._queue, self._calls = queue, Calls(queue, self._engine)
+        is_path = isinstance(model, str | os.PathLike)
+        self._origin = Path(model).absolute() if is_path else model, dict(dims or {})  # type: ignore[arg-type]
 
     @property
     def inputs(self) -> tuple[TensorInfo, ...]:
@@ -331,6 +335,11 @@ def note_replay(session: Session, transfers: tuple[Transfer, ...]) -> None:
     """Count a run that a pipeline has replayed without the session."""
     session._engine.transfers = transfers
     tracing.run(transfers)
+
+
+def origin_of(session: Session) -> tuple[ModelSource, dict[str, int]]:
+    """The model and the ``dims`` that the session was made from."""
+    return session._origin
 
 
 def metadata_of(session: Session) -> Mapping[str, str]:

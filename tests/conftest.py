@@ -36,6 +36,12 @@ hypothesis.settings.load_profile("seeded")
 
 
 def pytest_collection_modifyitems(config, items):
+    for item in items:
+        if (
+            item.path.parent.name in ("preprocess", "postprocess")
+            or item.path.stem == "test_tiling"
+        ):
+            item.add_marker("frames")
     usual = [item for item in items if "long" not in item.keywords]
     if not machine.SWEEPS:
         kept = set(sampled(usual, lambda sample, cases: sample))
@@ -115,7 +121,12 @@ def either_queue(request, context):
     queue.finish()
 
 
-@pytest.fixture(params=[pytest.param("cpu", marks=pytest.mark.cpu_shape), "gpu"])
+@pytest.fixture(
+    params=[
+        pytest.param("cpu", marks=pytest.mark.cpu_shape),
+        pytest.param("gpu", marks=pytest.mark.gpu_shape),
+    ]
+)
 def kernels(request):
     """Each shape of kernel in turn. ``-m "not cpu_shape"`` leaves only the GPU's."""
     return request.param

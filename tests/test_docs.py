@@ -26,7 +26,7 @@ from clbridge.opencl import drivers
 from clbridge.postprocess.heads import HEADS
 from tests.bridge.conftest import provider_named
 from tests.support import frames, machine
-from tests.support.memory import buffer_of, contents, tensor_of
+from tests.support.memory import buffer_of, tensor_of
 from tests.support.models import model
 
 PAGES = {p.name: p for p in (machine.ROOT / "README.md", *sorted(machine.ROOT.glob("docs/*.md")))}
@@ -84,6 +84,8 @@ def commands_in(code):
 
 def briefly(words):
     """The same command, without its long measurements. The doctor's checks have their own tests."""
+    if words[0] == "compile":  # tests/native runs these, with the real models.
+        return [*words, "--help"]
     has_model = any(word.endswith(".onnx") for word in words)
     if words[0] == "bench":
         return [*words, "--seconds", "0", *([] if has_model else ["--sizes", "1KB"])]
@@ -154,6 +156,7 @@ def test_the_readmes_program_and_commands(follow):
     assert printed.startswith("[0.0, 0.0, 0.0, 10.0, 20.0, 30.0]\n")
 
 
+@pytest.mark.any_system
 def test_the_tutorial(follow):
     _, printed = follow(fenced(text_of("tutorial.md").partition("## Use trained models")[0]))
     outlined = np.array(Image.open("outlined.png"))
@@ -170,6 +173,7 @@ def test_the_tutorial(follow):
 
 
 @pytest.mark.sweep
+@pytest.mark.any_system
 def test_the_tutorial_with_trained_models(follow, data):
     before, _, after = text_of("tutorial.md").partition("## Use trained models")
     assert re.findall(r"^hf download \S+ (\S+)", after, re.M) == list(TRAINED)
@@ -249,14 +253,6 @@ def test_adding_a_head(queue):
         exec(block("HEADS["), {})
         (found,) = cb.detect(outputs, "rects").get()
     assert (found["xyxy"].tolist(), found["class_id"].tolist()) == ([[10, 20, 40, 60]], [1])
-
-
-def test_a_hosts_handles(queue, world):
-    exec(block("class Network"), world)
-    values = np.arange(3 * 640 * 640, dtype="f")
-    x, y = buffer_of(queue, values), buffer_of(queue, np.zeros(84 * 8400, "f"))
-    world["Network"](queue, "model.onnx")(x, y, cl.enqueue_marker(queue)).wait()
-    assert (contents(queue, y, "f") == values[: 84 * 8400]).all()
 
 
 def test_opencvs_umat(tmp_path):

@@ -47,6 +47,7 @@ def run(name, data, output, *files):
         ),
     ],
 )
+@pytest.mark.any_system
 def test_examples_that_draw_boxes(context, data, tmp_path, name, models, photo, first):
     files = [*(f"models/{model}" for model in models), f"photos/{photo}.png"]
     printed, picture = run(name, data, tmp_path / "out.png", *files)
@@ -73,6 +74,7 @@ runpy.run_module("examples.many_files", run_name="__main__", alter_sys=True)
 
 
 @pytest.mark.sweep
+@pytest.mark.costly
 def test_many_files_on_a_local_ray(context, data, tmp_path):
     machine.need("ray", importlib.util.find_spec("ray"), "ray is not installed")
     unshare = ["unshare", "--net", "--map-root-user"]

@@ -85,6 +85,7 @@ def example(*arguments, cwd):
 
 
 @pytest.mark.sweep
+@pytest.mark.costly
 def test_the_example(choice_of_device, models, recording, tmp_path, monkeypatch):
     levels, times = recording
     features = whispers_features(levels)

@@ -12,13 +12,14 @@ from typing import NoReturn
 import pyopencl as cl
 
 import clbridge
-from clbridge.cli import bench, demo, devices, doctor, export, report, run
+from clbridge.cli import bench, compile, demo, devices, doctor, export, report, run
 from clbridge.cli.streams import plain_warnings
 
 _COMMANDS = {
     "demo": demo,
     "run": run,
     "bench": bench,
+    "compile": compile,
     "export": export,
     "devices": devices,
     "doctor": doctor,

@@ -120,7 +120,10 @@ def _fitted(model_input: Any, fields: dict[str, Any]) -> cb.PreprocessSpec:
         raise ValueError(re.sub(r"layout='(\w+)'", r"--layout \1", message)) from error
 
 
-def add_frame_flags(parser: argparse.ArgumentParser, description: str | None = None) -> None:
+def add_frame_flags(
+    parser: argparse.ArgumentParser, description: str | None = None, *, memory: bool = True
+) -> None:
+    """Without ``memory``, the flags that say where the pixels lie are left out."""
     add = parser.add_argument_group("the frame", description).add_argument
     add("--format", metavar="NAME", help="its pixel format, such as nv12, bgra or yuv420p")
     add("--frame-size", type=size, metavar="WxH", help="its width and height in pixels")
@@ -130,12 +133,15 @@ def add_frame_flags(parser: argparse.ArgumentParser, description: str | None = N
         "--chroma-location", choices=CHROMA_LOCATIONS,
         help="where a chroma sample lies among its pixels (default: each sample is repeated)",
     )  # fmt: skip
+    add("--white", type=float, metavar="X", help="the value of white in 16-bit or float samples")
+    add("--orientation", type=int, metavar="1..8", help="how to turn it upright, as in EXIF")
+    if not memory:
+        parser.set_defaults(pitch=None, offsets=None, bottom_up=None, roi=None)
+        return
     add("--pitch", type=integers, metavar="N[,N]", help="bytes from row to row (default: tight)")
     add("--offsets", type=integers, metavar="N[,N]", help="the byte at which each plane starts")
-    add("--white", type=float, metavar="X", help="the value of white in 16-bit or float samples")
     add("--bottom-up", action="store_true", default=None, help="the last row is stored first")
     add("--roi", type=integers, metavar="X,Y,W,H", help="the part of the frame to use")
-    add("--orientation", type=int, metavar="1..8", help="how to turn it upright, as in EXIF")
 
 
 def describes_a_frame(options: argparse.Namespace) -> bool:

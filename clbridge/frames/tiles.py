@@ -7,6 +7,7 @@ from collections.abc import Iterator
 from fractions import Fraction
 from typing import NamedTuple
 
+from clbridge.formulas import greater, lesser, where
 from clbridge.integers import ceil_div, round_up
 
 _MAX_SCALE = 16
@@ -17,7 +18,7 @@ class TileAxis(NamedTuple):
 
     The frame is extended on both sides by ``border`` mirrored pixels, and the tiles stay inside
     that. Its end is extended further only if the frame is shorter than a tile, or does not scale to
-    a whole number of pixels.
+    a whole number of pixels. For a C host, ``length`` and a tile's index are formulas.
     """
 
     length: int
@@ -34,7 +35,7 @@ class TileAxis(NamedTuple):
     def last(self) -> int:
         """Where the last tile's result starts."""
         whole = round_up(self.length, self.scale.denominator)
-        return max(whole + 2 * self.border - self.tile, 0)
+        return greater(whole + 2 * self.border - self.tile, 0)
 
     @property
     def tiles(self) -> int:
@@ -42,7 +43,7 @@ class TileAxis(NamedTuple):
 
     @property
     def result_length(self) -> int:
-        return math.ceil(self.length * self.scale)
+        return ceil_div(self.length * self.scale.numerator, self.scale.denominator)
 
     @property
     def reach(self) -> int:
@@ -51,20 +52,20 @@ class TileAxis(NamedTuple):
 
     def start(self, index: int) -> int:
         """Where a tile's result starts. The tile itself starts ``border`` earlier."""
-        return min(index * self.step, self.last)
+        return lesser(index * self.step, self.last)
 
     def place(self, index: int) -> tuple[int, int, int]:
         """Where a tile's result starts, and its seams on both sides, in the result's pixels."""
-        return int(self.start(index) * self.scale), self._seam(index), self._seam(index + 1)
+        return self._scaled(self.start(index)), self._seam(index), self._seam(index + 1)
 
     def _seam(self, index: int) -> int:
         """A seam is in the middle of two results' overlap. The outer two lie outside the frame."""
-        if index == 0:
-            return -self.reach
-        if index == self.tiles:
-            return self.result_length + self.reach
         ends = self.start(index) + self.start(index - 1) + self.tile - 2 * self.border
-        return math.floor(ends * self.scale / 2)
+        inner = where(index < self.tiles, self._scaled(ends) // 2, self.result_length + self.reach)
+        return where(index > 0, inner, -self.reach)
+
+    def _scaled(self, length: int) -> int:
+        return length * self.scale.numerator // self.scale.denominator
 
 
 def trimmings(tile: tuple[int, int], result: tuple[int, int]) -> Iterator[tuple[int, int]]:

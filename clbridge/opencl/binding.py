@@ -27,7 +27,16 @@ from clbridge.opencl.replay import (
     Variable,
     replay,
 )
-from clbridge.plans.commands import PACKED, Address, Command, Constant, Launch, Packed, Repeat
+from clbridge.plans.commands import (
+    PACKED,
+    Address,
+    Command,
+    Computed,
+    Constant,
+    Launch,
+    Packed,
+    Repeat,
+)
 from clbridge.plans.plan import Check, Plan
 from clbridge.plans.programs import Kernel, packer
 from clbridge.plans.recorder import Description, Recorder
@@ -134,6 +143,8 @@ class _Binder:
                 numbers += index, argument
             elif argument is None:
                 constants += index, None
+            elif isinstance(argument, Computed):
+                raise TypeError("Only a C host can replay a plan that has formulas")
             elif kind := kernel.parameters[index].type:
                 name, added = argument if isinstance(argument, Address) else (argument.name, 0)
                 numbers += index, packer(kind)(added)

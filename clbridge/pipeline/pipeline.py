@@ -2,7 +2,9 @@
 
 from __future__ import annotations
 
-from collections.abc import Generator, Iterable
+import os
+from collections.abc import Generator, Iterable, Sequence
+from pathlib import Path
 from typing import Any, Literal
 
 from pyopencl.array import Array
@@ -18,7 +20,7 @@ from clbridge.pipeline.runner import Runner
 from clbridge.pipeline.tasks.base import Observer
 from clbridge.preprocess.preprocessor import FrameSource
 from clbridge.preprocess.spec import PreprocessSpec
-from clbridge.session import Session
+from clbridge.session import Session, origin_of
 
 
 class Pipeline:
@@ -57,10 +59,11 @@ class Pipeline:
             raise TypeError(f"session must be a Session, got {type(session).__name__}")
         if not isinstance(spec, PreprocessSpec):
             raise TypeError(f"spec must be a PreprocessSpec, got {type(spec).__name__}")
-        reading = tasks.create(session, task, options, Observer())
+        reading = tasks.create(tasks.Model.of(session), task, options, Observer())
         tiler = reading.tiler(spec)
         if tiler is None:
             _check_input(session, spec)
+        self._session, self._task = session, reading
         self._spec, self._runner = spec, Runner(session, reading, tiler)
 
     @property
@@ -126,6 +129,55 @@ class Pipeline:
         self._frame(sources, fmt)
         frames = (self._frame(source, fmt) for source in sources)
         return self._runner.stream(frames, integer("depth", depth, 1))
+
+    def compile(
+        self,
+        path: str | os.PathLike[str],
+        fmt: FrameFormat,
+        *,
+        stages: bool = False,
+        labels: Sequence[str] = (),
+    ) -> list[Path]:
+        """Write C that does what this pipeline does, on any GPU and with no Python.
+
+        The model is read again from its source, and keeps the session's ``dims`` and precision.
+        The call blocks. It replaces the files of an earlier call, but no others.
+
+        Args:
+            path: A folder, followed by the name that the model is to have in C.
+            fmt: Its pixel format is fixed. Its size, matrix, range and orientation are defaults,
+                which each frame may override.
+            stages: Whether to leave the model out, and write the kernels on either side of it.
+            labels: The names of the classes, for ``clb_label``.
+
+        Returns:
+            The paths of the header, the source, the weights, and the runtime's two files.
+
+        Raises:
+            BridgeError: The model needs the host, and ``stages`` is False.
+            ValueError: A guess is still open. Run a typical frame first, or state the option.
+
+        Example:
+            >>> files = pipeline.compile("out/detector", fmt)
+        """
+        # These import onnx, which is slow.
+        from clbridge.native.network import Network
+        from clbridge.native.steps import FramePort
+        from clbridge.pipeline import compiling
+
+        self._frame(self, fmt)
+        if isinstance(labels, str) or not all(isinstance(label, str) for label in labels):
+            raise TypeError("labels must be a list with a string for each class")
+        session = self._session
+        half = (
+            session.provider == "opencl" and session.provider_options.get("precision") == "float16"
+        )
+        network = Network(*origin_of(session), half=half)
+        source = FramePort("frame", "input", fmt, frozenset({"size", "matrix", "range"}))
+        pictures = compiling.Pictures(session.inputs[0].name, self._spec, source, self._task)
+        return compiling.compile_to_c(
+            path, network, pictures, lambda: labels, stages=bool(stages), force=False
+        )[0]
 
     def _frame(self, source: Any, fmt: FrameFormat) -> Frame:
         if not isinstance(fmt, FrameFormat):

@@ -3,8 +3,10 @@
 from __future__ import annotations
 
 import contextlib
+import functools
 import itertools
 import math
+from collections.abc import Callable
 from fractions import Fraction
 from typing import Any, Literal
 
@@ -77,20 +79,6 @@ class Tiler:
         blend: Literal["crop", "feather"] = "crop",
     ) -> None:
         _check_model(session, spec)
-        overlap, border = integer("overlap", overlap, 0), integer("border", border, 0)
-        feather = choice("blend", blend, ("crop", "feather")) == "feather"
-        wanted = None if scale is None else _fraction(scale)
-        tile = spec.width, spec.height
-        if overlap < border:
-            raise ValueError(
-                "overlap includes the border that the model trims, so it must be at least "
-                f"{border}; got {overlap}"
-            )
-        if 2 * overlap >= min(tile):
-            raise ValueError(
-                f"overlap={overlap} on each side leaves nothing of a {spec.width}x{spec.height} "
-                f"tile. Pass at most {(min(tile) - 1) // 2}, or use larger tiles."
-            )
         self._session, self._spec, self._queue = session, spec, queue_of(session)
         options = session.provider_options if session.provider == "opencl" else {}
         self._cpu = queues.info_of(self._queue).cpu_shaped(options.get("kernels", "auto"))  # type: ignore[arg-type]
@@ -99,30 +87,14 @@ class Tiler:
         self._fixed_batch = isinstance(declared, int)
         fitting = min(max(_BATCH_PIXELS // (spec.width * spec.height), 1), _MAX_BATCH)
         self._batch = declared if isinstance(declared, int) else fitting
-        y = _trial_run(session, spec, self._batch)
-        self._output_shape = y.shape
         #: Working memory that no call is using. It is kept because new memory costs page faults on
         #: a CPU.
         self._idle: list[tuple[Tensor, ...]] = []
-        self._order, found = _read_output(y.shape, spec, border, wanted)
-        self._axes = [TileAxis(0, side, overlap, border, found) for side in tile]
-        if any(axis.step % found.denominator for axis in self._axes):
-            raise ValueError(
-                f"With a scale of {found}, the tile's size minus twice the overlap must be a "
-                f"multiple of {found.denominator}, but it is "
-                f"{self._axes[0].step}x{self._axes[1].step}. Change overlap or the tile's size."
-            )
-        self._reach = self._axes[0].reach if feather else 0
-        if feather and not self._reach:
-            raise ValueError(
-                "blend='feather' needs the results of neighbouring tiles to overlap, but with "
-                f"overlap={overlap} and border={border} they do not. Pass a larger overlap."
-            )
-        if feather and y.dtype not in BLENDABLE:
-            raise TypeError(
-                "blend='feather' works only on float32, float16 or uint8, but the model's output "
-                f"is {y.dtype}. Pass blend='crop'."
-            )
+        output = functools.cache(lambda: _trial_run(session, spec, self._batch))
+        self._order, self._axes, self._reach = tiling_of(
+            spec, output, overlap=overlap, scale=scale, border=border, blend=blend
+        )
+        self._output_shape = output().shape
 
     def __call__(
         self,
@@ -214,6 +186,53 @@ class Tiler:
         self._idle.append(memory)
         raise_faults(self._session)
         return out  # type: ignore[no-any-return]
+
+
+def tiling_of(
+    spec: PreprocessSpec,
+    output: Callable[[], Any],
+    *,
+    overlap: int,
+    border: int,
+    scale: float | None = None,
+    blend: str = "crop",
+) -> tuple[Order, list[TileAxis], int]:
+    """Return the axes of a batch's ``output``, the tiles along x and y, and a blend's reach."""
+    overlap, border = integer("overlap", overlap, 0), integer("border", border, 0)
+    feather = choice("blend", blend, ("crop", "feather")) == "feather"
+    wanted = None if scale is None else _fraction(scale)
+    tile = spec.width, spec.height
+    if overlap < border:
+        raise ValueError(
+            "overlap includes the border that the model trims, so it must be at least "
+            f"{border}; got {overlap}"
+        )
+    if 2 * overlap >= min(tile):
+        raise ValueError(
+            f"overlap={overlap} on each side leaves nothing of a {spec.width}x{spec.height} "
+            f"tile. Pass at most {(min(tile) - 1) // 2}, or use larger tiles."
+        )
+    y = output()
+    order, found = _read_output(y.shape, spec, border, wanted)
+    axes = [TileAxis(0, side, overlap, border, found) for side in tile]
+    if any(axis.step % found.denominator for axis in axes):
+        raise ValueError(
+            f"With a scale of {found}, the tile's size minus twice the overlap must be a "
+            f"multiple of {found.denominator}, but it is "
+            f"{axes[0].step}x{axes[1].step}. Change overlap or the tile's size."
+        )
+    reach = axes[0].reach if feather else 0
+    if feather and not reach:
+        raise ValueError(
+            "blend='feather' needs the results of neighbouring tiles to overlap, but with "
+            f"overlap={overlap} and border={border} they do not. Pass a larger overlap."
+        )
+    if feather and y.dtype not in BLENDABLE:
+        raise TypeError(
+            "blend='feather' works only on float32, float16 or uint8, but the model's output "
+            f"is {y.dtype}. Pass blend='crop'."
+        )
+    return order, axes, reach
 
 
 def result_size(tiler: Tiler, fmt: FrameFormat) -> list[int]:

@@ -53,8 +53,14 @@ class Number(NamedTuple):
     name: str
 
 
+class Computed(NamedTuple):
+    """A number or a vector that has formulas in it. Only a C host can replay that."""
+
+    lanes: tuple[Any, ...]
+
+
 #: None is a null pointer.
-Argument: TypeAlias = bytes | Address | Number | None
+Argument: TypeAlias = bytes | Address | Number | Computed | None
 
 
 class LayerInfo(NamedTuple):

@@ -16,6 +16,8 @@ from typing import Any, NamedTuple, TypeAlias
 from clbridge.plans.profile import Profile
 
 MAX_PROGRAMS = 256
+#: A program's last option, by whether the device can round a division correctly.
+DIVISION = {True: "-cl-fp32-correctly-rounded-divide-sqrt", False: "-DINEXACT_DIVISION=1"}
 
 Grid: TypeAlias = tuple[int, ...]
 
@@ -94,9 +96,7 @@ def _program(
     # Without -w, PoCL prints a count of its warnings to standard error. A CPU without AVX-512 gets
     # dozens.
     options = ("-w", *(f"-D{name}={int(value)}" for name, value in macros), *flags)
-    exact = "-cl-fp32-correctly-rounded-divide-sqrt"
-    options += (exact if exact_division else "-DINEXACT_DIVISION=1",)
-    return Program(file, options, generated)
+    return Program(file, (*options, DIVISION[exact_division]), generated)
 
 
 @functools.cache

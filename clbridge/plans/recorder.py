@@ -6,17 +6,20 @@ import contextlib
 import functools
 import itertools
 import math
+import struct
 from collections.abc import Callable, Iterator, Mapping
 from typing import Any, TypeAlias
 
 import numpy as np
 
+from clbridge.formulas import Formula
 from clbridge.integers import round_up
 from clbridge.plans import programs
 from clbridge.plans.commands import (
     Address,
     Argument,
     Command,
+    Computed,
     Constant,
     Copy,
     Fill,
@@ -259,12 +262,16 @@ def _getter(parameter: programs.Parameter, name: str, attribute: str) -> _Getter
         return pack(tensor.offset)
 
     def number(recorder: Recorder, given: Mapping[str, Any]) -> Argument:
-        value = given[name]
-        return value if type(value) is Number else pack(value)
+        value = getattr(given[name], attribute) if attribute else given[name]
+        try:
+            return value if type(value) is Number else pack(value)
+        except (struct.error, TypeError):
+            lanes = tuple(value) if np.iterable(value) else (value,)
+            if not any(isinstance(lane, Formula) for lane in lanes):
+                raise
+            return Computed(lanes)
 
-    if attribute == "offset":
-        return offset
-    return (lambda _, given: pack(getattr(given[name], attribute))) if attribute else number
+    return offset if attribute == "offset" else number
 
 
 def _split(grid: Grid, group: Grid, most: int) -> Iterator[tuple[Grid, Grid]]:

@@ -52,10 +52,13 @@ class TensorRef:
     def kind(self) -> int:
         return KINDS.index(self.dtype)
 
-    def view(self, shape: Shape, strides: Shape, skip: int = 0) -> TensorRef:
+    def view(
+        self, shape: Shape, strides: Shape, skip: int = 0, dtype: DType | None = None
+    ) -> TensorRef:
         """Another tensor in the same memory, which starts ``skip`` bytes later."""
         storage, offset = self.layout.storage, self.offset + skip
-        return TensorRef(self.slot, layout_of(storage, offset, shape, strides, self.dtype))
+        dtype = self.dtype if dtype is None else dtype
+        return TensorRef(self.slot, layout_of(storage, offset, shape, strides, dtype))
 
     def item(self, index: int) -> TensorRef:
         return self.view(self.shape[1:], self.strides[1:], index * self.strides[0])

@@ -20,7 +20,7 @@ from clbridge.plans.references import KINDS
 from clbridge.postprocess import pictures
 
 _LANES = 16
-_HEADER_WORDS = 48  # The struct has 36 words. The rest aligns the tables after it.
+HEADER_WORDS = 48  # The struct has 36 words. The rest aligns the tables after it.
 # As in to_frame.cl. Narrower strips would fit a first-level cache, but defeat its prefetching.
 _KEPT_FLOATS, _KEPT_ROWS = 18432, 32
 _LARGEST_HALF = 65504.0
@@ -105,10 +105,10 @@ def frame_plan(
     }
 
     sizes = [columns.start, rows.start, right, rows.stop, length, kept, strip or len(x.start)]
-    axes, tables = pack_taps([x, y], _HEADER_WORDS)
+    axes, tables = pack_taps([x, y], HEADER_WORDS)
     colours = _colours(spec, fmt, channels, order, reverses)
     header = np.concatenate([sizes, [pixels.unused_bits], axes, as_words(colours)])
-    table = np.concatenate([np.pad(header, (0, _HEADER_WORDS - len(header))), *tables])
+    table = np.concatenate([np.pad(header, (0, HEADER_WORDS - len(header))), *tables])
     return FramePlan(
         geometry,
         Constant(table.astype(np.int32)),

@@ -5,24 +5,26 @@ The tensors are ``[1, C, H, W]``, and no call blocks.
 
 from __future__ import annotations
 
+from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
 import pyopencl as cl
 
+from clbridge.formulas import where
 from clbridge.frames.colour import GRAY
 from clbridge.frames.format import FrameFormat, pixels_of, roi_of
-from clbridge.frames.geometry import ORIENTATIONS
+from clbridge.frames.geometry import ORIENTATIONS, Rectangle
 from clbridge.opencl import queues
 from clbridge.opencl.images import locate_in_images
 from clbridge.opencl.operations import execute
 from clbridge.opencl.tensor import Tensor
-from clbridge.plans.layout import DType, layout_of
+from clbridge.plans.layout import DType
 from clbridge.plans.planes import by_part, locate, slots_of
 from clbridge.plans.programs import Kernel
 from clbridge.plans.recorder import Recorder
 from clbridge.plans.references import TensorRef
-from clbridge.postprocess.checks import FLOAT32, FLOATS, queue_of, readable
+from clbridge.postprocess.checks import FLOAT32, FLOATS, queue_of
 
 #: Left, top, right and bottom.
 Edges = tuple[float, float, float, float]
@@ -45,10 +47,10 @@ def floats(x: Tensor) -> Tensor:
         return x
     if x.dtype.kind not in "biuf":
         raise TypeError(f"The output is {x.dtype}. Export the model with float32 outputs.")
-    return execute("convert", queue_of(x, "x"), {"x": x}, None, _plan_floats)["out"]
+    return execute("convert", queue_of(x, "x"), {"x": x}, None, plan_floats)["out"]
 
 
-def _plan_floats(recorder: Recorder, x: TensorRef | None = None) -> None:
+def plan_floats(recorder: Recorder, x: TensorRef | None = None) -> None:
     x = x or recorder.input("x")
     out = recorder.result("out", x.shape, FLOAT32)
     _each_pixel(recorder, _kernel(recorder, "to_floats", x.dtype), x, out=out, samples=x)
@@ -56,11 +58,11 @@ def _plan_floats(recorder: Recorder, x: TensorRef | None = None) -> None:
 
 def stretched(x: Tensor) -> Tensor:
     """Map the lowest finite value of ``x`` to 0, and the highest to 1."""
-    return execute("auto range", queue_of(x, "x"), {"x": x}, None, _plan_stretch)["out"]
+    return execute("auto range", queue_of(x, "x"), {"x": x}, None, plan_stretch)["out"]
 
 
-def _plan_stretch(recorder: Recorder) -> None:
-    x = readable(recorder, "x", (1, "C", "H", "W"))
+def plan_stretch(recorder: Recorder) -> None:
+    x = recorder.input("x")
     _, channels, height, width = x.shape
     columns: dict[str, Any] = {"ranges": recorder.scratch((width, 2), FLOAT32), "width": width}
     recorder.launch(
@@ -80,11 +82,11 @@ def _plan_stretch(recorder: Recorder) -> None:
 
 def replace_luma(rgb: Tensor, luma: Tensor, black: float, white: float) -> None:
     """Give ``rgb``, which is dense float32 on 0..1, another luma."""
-    execute("luma", queue_of(rgb, "rgb"), {"rgb": rgb, "x": luma}, None, _plan_luma, black, white)
+    execute("luma", queue_of(rgb, "rgb"), {"rgb": rgb, "x": luma}, None, plan_luma, black, white)
 
 
-def _plan_luma(recorder: Recorder, black: float, white: float) -> None:
-    luma = readable(recorder, "x", (1, 1, "H", "W"))
+def plan_luma(recorder: Recorder, black: float, white: float) -> None:
+    luma = recorder.input("x")
     rgb = recorder.result("rgb", (1, 3, *luma.shape[2:]), FLOAT32)
     arguments = {"rgb": rgb, "luma": luma, "black": black, "white": white, "weights": GRAY}
     _each_pixel(recorder, _kernel(recorder, "replace_luma"), luma, **arguments)
@@ -109,23 +111,24 @@ def _plan_read(recorder: Recorder, fmt: FrameFormat) -> None:
         rows = recorder.scratch((fmt.height, 4 * fmt.width), dtype)
         recorder.copy_image(rows, images[0].image, images[0].origin, images[0].region)
         if fmt.bottom_up:
-            rows = _mirrored(rows, 0)
+            pitch = rows.strides[0]
+            rows = rows.view(rows.shape, (-pitch, dtype.itemsize), (fmt.height - 1) * pitch)
     else:
         (rows,) = locate(fmt, [recorder.tensor(slot) for slot in slots], "source")
-    left, top, width, height = roi_of(fmt)
+    plan_alpha(recorder, rows, dtype, roi_of(fmt), ORIENTATIONS[fmt.orientation])
+
+
+def plan_alpha(
+    recorder: Recorder, rows: TensorRef, dtype: DType, roi: Rectangle, turn: Sequence[int]
+) -> None:
+    """``turn`` is the frame's entry in ``ORIENTATIONS``."""
+    (left, top, width, height), (swapped, mirrored, flipped) = roi, turn
     pitch, step = rows.strides[0], 4 * dtype.itemsize
-    start = rows.offset + top * pitch + left * step + 3 * dtype.itemsize
-    shape, strides = (1, 1, height, width), (0, 0, pitch, step)
-    alpha = TensorRef(rows.slot, layout_of(rows.layout.storage, start, shape, strides, dtype))
-    swapped, *backwards = ORIENTATIONS[fmt.orientation]
-    for axis, mirrored in zip((3, 2), backwards, strict=True):
-        alpha = _mirrored(alpha, axis) if mirrored else alpha
-    _plan_floats(recorder, alpha.transpose(0, 1, 3, 2) if swapped else alpha)
-
-
-def _mirrored(x: TensorRef, axis: int) -> TensorRef:
-    strides = tuple(-stride if n == axis else stride for n, stride in enumerate(x.strides))
-    return x.view(x.shape, strides, (x.shape[axis] - 1) * x.strides[axis])
+    start = (top + flipped * (height - 1)) * pitch + (left + mirrored * (width - 1)) * step
+    down, across = (1 - 2 * flipped) * pitch, (1 - 2 * mirrored) * step
+    shape = 1, 1, where(swapped, width, height), where(swapped, height, width)
+    strides = 0, 0, where(swapped, across, down), where(swapped, down, across)
+    plan_floats(recorder, rows.view(shape, strides, start + 3 * dtype.itemsize, dtype))
 
 
 def write_alpha(frame: Tensor, fmt: FrameFormat, alpha: Tensor, shown: Edges) -> None:
@@ -135,12 +138,18 @@ def write_alpha(frame: Tensor, fmt: FrameFormat, alpha: Tensor, shown: Edges) ->
 
 
 def _plan_write(recorder: Recorder, fmt: FrameFormat, shown: Edges) -> None:
-    (rows,), alpha = locate(fmt, [recorder.tensor("out")], "out"), recorder.input("alpha")
-    scale = np.subtract(shown[2:], shown[:2]) / (fmt.width, fmt.height)
+    (rows,) = locate(fmt, [recorder.tensor("out")], "out")
+    plan_write_alpha(recorder, rows, fmt, (fmt.width, fmt.height), shown)
+
+
+def plan_write_alpha(
+    recorder: Recorder, rows: TensorRef, fmt: FrameFormat, size: Sequence[int], shown: Edges
+) -> None:
+    alpha, scale = recorder.input("alpha"), np.subtract(shown[2:], shown[:2]) / size
     _each_pixel(
         recorder,
         _kernel(recorder, "write_alpha", np.dtype(pixels_of(fmt).sample)),
-        alpha.view((1, 1, fmt.height, fmt.width), (0, 0, 0, 0)),
+        alpha.view((1, 1, *size[::-1]), (0, 0, 0, 0)),
         frame=rows,
         pitch=rows.strides[0],
         alpha=alpha,

@@ -64,10 +64,10 @@ def class_map(
     queue = queue_of(logits, "logits")
     options = hashable_geometry(geometry), queues.info_of(queue).cpu_shaped(kernels)
     operands = {"logits": logits, "out": out}
-    return execute("class_map", queue, operands, wait_for, _plan_class_map, *options)["out"]
+    return execute("class_map", queue, operands, wait_for, plan_class_map, *options)["out"]
 
 
-def _plan_class_map(recorder: Recorder, geometry: Geometries, cpu: bool) -> None:
+def plan_class_map(recorder: Recorder, geometry: Geometries, cpu: bool) -> None:
     logits = readable(recorder, "logits", ("B", "C", "H", "W"))
     masks, wide = _Masks(recorder, logits, geometry, cpu), logits.shape[1] > 256
     if not logits.shape[1]:
@@ -79,10 +79,10 @@ def resized_classes(classes: Tensor, geometry: Geometry, out: Source | None) -> 
     """Resize ``[B, 1, H, W]`` whole numbers to the frame, as int32 ``[B, height, width]``."""
     operands = {"classes": classes, "out": out}
     queue = queue_of(classes, "classes")
-    return execute("class_map", queue, operands, None, _plan_resized_classes, geometry)["out"]
+    return execute("class_map", queue, operands, None, plan_resized_classes, geometry)["out"]
 
 
-def _plan_resized_classes(recorder: Recorder, geometry: Geometry) -> None:
+def plan_resized_classes(recorder: Recorder, geometry: Geometry) -> None:
     classes = readable(recorder, "classes", ("B", 1, "H", "W"))
     _Masks(recorder, classes, geometry, cpu=False).launch("nearest_class", classes, (), INT32)
 
@@ -118,11 +118,11 @@ def binary_mask(
     queue = queue_of(logits, "logits")
     options = hashable_geometry(geometry), queues.info_of(queue).cpu_shaped(kernels)
     operands, level = {"logits": logits, "out": out}, finite("threshold", threshold)
-    found = execute("binary_mask", queue, operands, wait_for, _plan_binary_mask, level, *options)
+    found = execute("binary_mask", queue, operands, wait_for, plan_binary_mask, level, *options)
     return found["out"]
 
 
-def _plan_binary_mask(recorder: Recorder, level: float, geometry: Geometries, cpu: bool) -> None:
+def plan_binary_mask(recorder: Recorder, level: float, geometry: Geometries, cpu: bool) -> None:
     logits = readable(recorder, "logits", None)
     if len(shape := logits.shape) not in (3, 4):
         raise ValueError(f"logits must be [B, H, W] or [B, C, H, W], got {list(shape)}")

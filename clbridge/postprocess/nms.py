@@ -9,12 +9,11 @@ from collections.abc import Iterable, Mapping, Sequence
 from typing import Any, Literal
 
 import numpy as np
-import pyopencl as cl
 from pyopencl.array import Array
 
 from clbridge.errors import choice, integer
 from clbridge.opencl import queues
-from clbridge.opencl.operations import dry_run, execute
+from clbridge.opencl.operations import execute
 from clbridge.opencl.tensor import Tensor
 from clbridge.plans.recorder import Recorder
 from clbridge.plans.references import KINDS, TensorRef
@@ -83,7 +82,8 @@ def nms(
         >>> found = cb.nms(head[..., :4], head[..., 4:], box_format="cxcywh")
     """
     queue = queue_of(boxes, "boxes")
-    rules = _rules(queue, iou, score, limit, per_class, multi_label, geometry, kernels)
+    cpu = queues.info_of(queue).cpu_shaped(kernels)
+    rules = _rules(iou, score, limit, per_class, multi_label, geometry, cpu)
     operands = {
         "boxes": boxes,
         "scores": scores,
@@ -188,11 +188,8 @@ def detect(
         raise TypeError("outputs must be the dict that Session.run gives, or one tensor")
     named = outputs if isinstance(outputs, Mapping) else {"outputs": outputs}
     queue = queue_of(next(iter(named.values()), None), "An output")
-    if iou == "auto":
-        iou = 0.45 if HEADS[name].overlapping else None
-    rules = _rules(queue, iou, score, limit, per_class, multi_label, geometry, kernels)
-    if classes is not None:
-        rules = rules._replace(wanted=_wanted(classes))
+    cpu = queues.info_of(queue).cpu_shaped(kernels)
+    rules = rules_for(name, iou, score, limit, classes, per_class, multi_label, geometry, cpu)
     if size is None and geometry:
         size = (geometry[0] if isinstance(geometry, Sequence) else geometry).tensor_size
     options = _head_options(name, named, size, strides, keypoints, columns, normalized)
@@ -204,7 +201,8 @@ def detect(
 
 
 def candidates_of(
-    outputs: Mapping[str, Tensor],
+    recorder: Recorder,
+    outputs: Mapping[str, Any],
     head: str,
     size: Any,
     keypoints: Any,
@@ -212,28 +210,27 @@ def candidates_of(
     normalized: bool | None,
     strides: Sequence[int] = _STRIDES,
 ) -> Candidates:
-    """Describe how ``detect`` would read ``outputs``, without running anything."""
-    operands = {slot_of(head, key): x for key, x in outputs.items()}
-    recorder = dry_run(queue_of(next(iter(outputs.values())), "An output"), operands)
+    """Record how ``detect`` reads ``outputs``, which are the recorder's operands by ``slot_of``."""
     options = _head_options(head, outputs, size, strides, keypoints, columns, normalized)
     return _decode(recorder, options)
 
 
-def check_rules(
-    queue: cl.CommandQueue,
+def rules_for(
+    head: str | None,
     iou: Any = "auto",
-    score: Any = 0,
-    limit: Any = 0,
+    score: Any = 0.25,
+    limit: Any = 300,
     classes: Any = None,
     per_class: Any = True,
     multi_label: Any = False,
-) -> None:
-    """Raise what ``detect`` would raise for these arguments."""
-    _rules(
-        queue, None if iou == "auto" else iou, score, limit, per_class, multi_label, None, "auto"
-    )
-    if classes is not None:
-        _wanted(classes)
+    geometry: Geometries = None,
+    cpu: bool = False,
+) -> Rules:
+    """Check these arguments of ``detect``."""
+    if iou == "auto":
+        iou = 0.45 if head and HEADS[head].overlapping else None
+    rules = _rules(iou, score, limit, per_class, multi_label, geometry, cpu)
+    return rules if classes is None else rules._replace(wanted=_wanted(classes))
 
 
 def _head_options(
@@ -266,14 +263,13 @@ def _plan_detect(recorder: Recorder, options: HeadOptions, rules: Rules) -> None
 
 
 def _rules(
-    queue: cl.CommandQueue,
     iou: Any,
     score: Any,
     limit: Any,
     per_class: Any,
     multi_label: Any,
     geometry: Geometries,
-    kernels: queues.Kernels,
+    cpu: bool,
 ) -> Rules:
     return Rules(
         1.0 if iou is None else _threshold("iou", iou, 0, 1),
@@ -282,7 +278,7 @@ def _rules(
         bool(per_class),
         bool(multi_label),
         hashable_geometry(geometry),
-        queues.info_of(queue).cpu_shaped(kernels),
+        cpu,
     )
 
 

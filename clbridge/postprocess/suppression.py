@@ -8,6 +8,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from clbridge.formulas import Formula
 from clbridge.frames.geometry import Geometry, tensor_to_frame
 from clbridge.integers import ceil_div, round_up
 from clbridge.plans import cache
@@ -39,6 +40,8 @@ class Rules(NamedTuple):
     cpu: bool
     #: The only classes to keep, in order. If it is empty, all are kept.
     wanted: tuple[int, ...] = ()
+    #: In place of ``geometry``, what a kernel has made of it: for pixels, and for 0 to 1.
+    places: tuple[TensorRef, TensorRef] | None = None
 
 
 @dataclass(frozen=True)
@@ -80,7 +83,9 @@ def plan_suppression(recorder: Recorder, given: Candidates, rules: Rules) -> Non
     placed = geometries(rules.geometry, batch)
     placing: dict[str, Any] = {
         "limit": limit,
-        "places": _places(placed, given.normalized),
+        "places": rules.places[given.normalized]
+        if rules.places
+        else _places(placed, given.normalized),
         "place_stride": len(placed) > 1,
     }
     results: dict[str, Any] = {
@@ -198,9 +203,10 @@ def _plan_rounds(
     shared = shared | {"keys": keys, "kept_counts": kept_counts}
 
     # A candidate meets the boxes that are kept, and costs as much as four groups' worth besides.
-    rivals = min(room, SHORTEST_ROUND) * (shared["iou"] < 1) + 4 * group
+    suppresses = isinstance(shared["iou"], Formula) or shared["iou"] < 1
+    rivals = min(room, SHORTEST_ROUND) * suppresses + 4 * group
     length = max(ROUND_TESTS // rivals // group * group, SHORTEST_ROUND)
-    screened, span = room > SHORTEST_ROUND and shared["iou"] < 1, 8 * SHORTEST_ROUND
+    screened, span = room > SHORTEST_ROUND and suppresses, 8 * SHORTEST_ROUND
     starts = range(0, capacity if room else 0, length)
 
     def suppress(start: int | Number) -> None:

@@ -10,6 +10,7 @@ import numpy as np
 import pyopencl as cl
 from pyopencl.array import Array
 
+from clbridge.formulas import greater, lesser, where
 from clbridge.frames.format import FrameFormat, chroma_site, natural_shape, pixels_of, planes_of
 from clbridge.frames.tensor_format import TensorFormat
 from clbridge.opencl import queues
@@ -122,7 +123,7 @@ def _plan(recorder: Recorder, fmt: FrameFormat, spec: TensorFormat | None, cpu: 
         planes = locate(fmt, parts, "out")
         if parts[0].slot not in recorder.operands:
             _blacken(recorder, plan, fmt, parts[0], planes)
-        _write(recorder, plan, x, index, planes)
+        launch_frame(recorder, plan, x, index, planes)
         _site_chroma(
             recorder,
             plan,
@@ -133,7 +134,7 @@ def _plan(recorder: Recorder, fmt: FrameFormat, spec: TensorFormat | None, cpu: 
         )
 
 
-def _write(
+def launch_frame(
     recorder: Recorder, plan: FramePlan, x: TensorRef, index: int, planes: list[TensorRef]
 ) -> None:
     """One launch, for picture ``index`` of ``x``."""
@@ -147,7 +148,7 @@ def _write(
         components[f"c{number}"] = _Component(plane, plane.offset + component.at, plane.strides[0])
     # Use enough bands to balance a CPU's cores, but no more: each band filters its first rows
     # again.
-    bands = max(1, min(plan.runs[1] // 8, 8 * recorder.profile.compute_units))
+    bands = greater(1, lesser(plan.runs[1] // 8, 8 * recorder.profile.compute_units))
     launch = (
         ((bands,), (1,)) if plan.macros["LANES"] > 1 else (plan.runs, recorder.profile.pixel_group)
     )
@@ -170,17 +171,34 @@ def _site_chroma(
     planes: list[TensorRef],
 ) -> None:
     """For a ``chroma_location``, write the chroma again, from a copy that is not subsampled."""
-    if (site := chroma_site(fmt)) is None:
+    if chroma_site(fmt) is None:
         return
-    whole = dataclasses.replace(fmt, name="yuv444p16le", pitch=None, offsets=None, bottom_up=False)
+    whole = unsampled_format(fmt)
     full = recorder.scratch((3, fmt.height, fmt.width), np.uint16, "full chroma")
-    cpu, pixels = plan.macros["LANES"] > 1, pixels_of(fmt)
+    cpu = plan.macros["LANES"] > 1
     unsampled = frame_plan(spec, whole, cpu, x.shape[1:], x.strides[1:], x.dtype)
-    _write(recorder, unsampled, x, 0, locate(whole, [full], "out"))
+    launch_frame(recorder, unsampled, x, 0, locate(whole, [full], "out"))
+    subsample(recorder, fmt, full, planes, plan.covered, fmt.range == "full")
+
+
+def unsampled_format(fmt: FrameFormat) -> FrameFormat:
+    return dataclasses.replace(fmt, name="yuv444p16le", pitch=None, offsets=None, bottom_up=False)
+
+
+def subsample(
+    recorder: Recorder,
+    fmt: FrameFormat,
+    full: TensorRef,
+    planes: list[TensorRef],
+    covered: tuple[int, int, int, int],
+    full_range: bool,
+) -> None:
+    """Write the chroma from ``full``, which has the planes of the ``unsampled_format``."""
+    pixels, site = pixels_of(fmt), chroma_site(fmt) or (0, 0)
     highest, zero = 2**pixels.bits - 1, 2 ** (pixels.bits - 1)
-    gain = highest / 65535 if fmt.range == "full" else zero / 32768
+    gain = where(full_range, highest / 65535, zero / 32768)
     macros = {"LANES": 1, "SAMPLE_BYTES": pixels.sample_bytes}
-    left, top, right, bottom = plan.covered
+    left, top, right, bottom = covered
     for index, part in enumerate(pixels.components[1:], 1):
         plane = planes[part.plane]
         recorder.launch(
@@ -189,10 +207,10 @@ def _site_chroma(
             recorder.profile.pixel_group,
             out=_Component(plane, plane.offset + part.at, 0),
             pitch=plane.strides[0],
-            step=part.step,
+            stride=part.step,
             full=full.item(index),
-            width=fmt.width,
-            covered=plan.covered,
+            width=full.shape[2],
+            covered=covered,
             sub=(part.sub_x, part.sub_y),
             site=(site[0] / 2, site[1] / 2),
             levels=(gain, zero - gain * 32768, highest),
@@ -212,7 +230,7 @@ def _blacken(
         black, whole = recorder.scratch((1, 1, 1, 1), "f"), dataclasses.replace(fmt, roi=None)
         recorder.fill(black, 0)
         layout, cpu = (black.shape[1:], black.strides[1:], black.dtype), plan.macros["LANES"] > 1
-        _write(recorder, frame_plan(None, whole, cpu, *layout), black, 0, planes)
+        launch_frame(recorder, frame_plan(None, whole, cpu, *layout), black, 0, planes)
 
 
 def _write_images(
@@ -239,7 +257,7 @@ def _write_images(
     for copy, found in zip(copies, images, strict=True):
         if not plan.covers_all:
             recorder.copy_image(copy, found.image, found.origin, found.region)
-    _write(recorder, plan, x, 0, planes := locate(fmt, copies, "out"))
+    launch_frame(recorder, plan, x, 0, planes := locate(fmt, copies, "out"))
     _site_chroma(recorder, plan, x, fmt, spec, planes)
     for copy, found in zip(copies, images, strict=True):
         recorder.copy_image(copy, found.image, found.origin, found.region, to_image=True)

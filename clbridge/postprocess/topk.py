@@ -55,12 +55,12 @@ def topk(
         raise TypeError("out must be a pair: (values, indices)")
     operands = {"x": x, "out[0]": out and out[0], "out[1]": out and out[1]}
     found = execute(
-        "topk", queue, operands, wait_for, _plan, integer("k", k, 0), bool(softmax), cpu
+        "topk", queue, operands, wait_for, plan_topk, integer("k", k, 0), bool(softmax), cpu
     )
     return found["out[0]"], found["out[1]"]
 
 
-def _plan(recorder: Recorder, k: int, softmax: bool, cpu: bool) -> None:
+def plan_topk(recorder: Recorder, k: int, softmax: bool, cpu: bool) -> None:
     scores = readable(recorder, "x", None)
     if not scores.shape:
         raise ValueError("x must have at least one axis, got a scalar")

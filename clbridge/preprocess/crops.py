@@ -16,10 +16,10 @@ from clbridge.plans.recorder import Recorder
 from clbridge.plans.references import ABSENT, KINDS
 from clbridge.preprocess.plan import colour_transform
 from clbridge.preprocess.resize import LANES, header, macros_for, shortest_row
-from clbridge.preprocess.sources import frame_arguments
+from clbridge.preprocess.sources import Macros, frame_arguments
 
 _BAND = 32
-_PLACEMENT_WORDS = 22  # As in crops_gpu.cl.
+PLACEMENT_WORDS = 22  # As in crops_gpu.cl.
 
 
 def plan_crops(recorder: Recorder, spec: TensorFormat, cpu: bool, fmt: FrameFormat) -> None:
@@ -37,13 +37,8 @@ def plan_crops(recorder: Recorder, spec: TensorFormat, cpu: bool, fmt: FrameForm
     out = recorder.result("out", tensor_shape(spec, n, size), np.dtype(spec.dtype))
 
     cpu = cpu and not source and shortest_row(fmt) >= 4
-    macros = macros_for(fmt, spec, source) | {
-        "LANES": LANES if cpu else 1,
-        "FILTER": ("nearest", "linear", "cubic", "area").index(spec.interpolation),
-        "ANTIALIAS": spec.antialias,
-        "ON_CPU": recorder.profile.cpu,
-    }
-    table = _table(spec, fmt)
+    macros = crop_macros(fmt, spec, source, cpu) | {"ON_CPU": recorder.profile.cpu}
+    table = crop_table(spec, fmt)
     given: dict[str, Any] = {
         "boxes": boxes.view(boxes.shape[-2:], boxes.strides[-2:]),
         "count": count,
@@ -58,12 +53,20 @@ def plan_crops(recorder: Recorder, spec: TensorFormat, cpu: bool, fmt: FrameForm
     place, crop = program["place_crops"], program["crops"]
     found: dict[str, Any] = {
         "table": table,
-        "placements": recorder.scratch((n, _PLACEMENT_WORDS), np.int32),
+        "placements": recorder.scratch((n, PLACEMENT_WORDS), np.int32),
         "lines": recorder.scratch((n, sum(size), 2), np.int32),
     }
     group = recorder.profile.group_limit
     recorder.launch(place, (group, n), (group, 1), **given, **found)
     recorder.launch(crop, (*size, n), (*recorder.profile.pixel_group, 1), out=out, **found, **frame)
+
+
+def crop_macros(fmt: FrameFormat, spec: TensorFormat, source: Macros, cpu: bool) -> dict[str, int]:
+    return macros_for(fmt, spec, source) | {
+        "LANES": LANES if cpu else 1,
+        "FILTER": ("nearest", "linear", "cubic", "area").index(spec.interpolation),
+        "ANTIALIAS": spec.antialias,
+    }
 
 
 def count_of(recorder: Recorder) -> Any:
@@ -80,7 +83,7 @@ def count_of(recorder: Recorder) -> Any:
 
 
 @cache.shared
-def _table(spec: TensorFormat, fmt: FrameFormat) -> Constant:
+def crop_table(spec: TensorFormat, fmt: FrameFormat) -> Constant:
     """The crop_plan of crops.cl."""
     transposed, *backwards = ORIENTATIONS[fmt.orientation]
     fit = ("stretch", "letterbox", "crop").index(spec.fit)

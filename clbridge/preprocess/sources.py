@@ -56,14 +56,26 @@ def frame_arguments(
         planes, macros = _image_sources(recorder, fmt, images, label, cpu)
     else:
         located = locate(fmt, [recorder.tensor(slot) for slot in slots], label)
-        planes = [_Source(plane, plane.offset, plane.strides[0]) for plane in located]
+        return buffer_arguments(fmt, located, fmt.height), macros
+    return _arguments(fmt, planes, fmt.height, images=bool(macros)), macros
+
+
+def buffer_arguments(fmt: FrameFormat, planes: list[TensorRef], height: int) -> dict[str, Any]:
+    """The arguments for FRAME_PARAMETERS, from each plane's rows."""
+    sources = [_Source(plane, plane.offset, plane.strides[0]) for plane in planes]
+    return _arguments(fmt, sources, height, images=False)
+
+
+def _arguments(
+    fmt: FrameFormat, planes: list[_Source], height: int, *, images: bool
+) -> dict[str, Any]:
     sources = [
-        planes[s.plane]._replace(offset=planes[s.plane].offset + (0 if macros else s.at))
+        planes[s.plane]._replace(offset=planes[s.plane].offset + (0 if images else s.at))
         for s in sources_of(pixels_of(fmt))
     ]
     # The kernels always take three sources. If there are fewer, the last is repeated.
     arguments = {f"source{i}": sources[min(i, len(sources) - 1)] for i in range(3)}
-    return {**arguments, "frame_height": fmt.height}, macros
+    return {**arguments, "frame_height": height}
 
 
 def _image_sources(

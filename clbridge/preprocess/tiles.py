@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+from typing import Any
+
 import numpy as np
 
 from clbridge.frames.format import FrameFormat, roi_of
@@ -22,29 +24,38 @@ _BAND = 16
 def plan_tiles(recorder: Recorder, spec: TensorFormat, cpu: bool, fmt: FrameFormat) -> None:
     """Fills "tiles" from "source", at "corners". The frame must not overlap "out"."""
     frame, source = frame_arguments(recorder, fmt, "source", cpu)
-    corners, size = recorder.input("corners"), (spec.width, spec.height)
-    n = corners.shape[0]
-    tiles = recorder.result("tiles", tensor_shape(spec, n, size), np.dtype(spec.dtype))
+    cpu_shape = cpu and not source and shortest_row(fmt) >= 4
     run = 1 if cpu else run_length(spec, spec.width)
-    cpu = cpu and not source and shortest_row(fmt) >= 4
-    macros = macros_for(fmt, spec, source) | {"LANES": LANES if cpu else 1}
+    macros = macros_for(fmt, spec, source) | {"LANES": LANES if cpu_shape else 1}
     if run > 1:
         macros |= {"RUN": run, "TRANSPOSED": ORIENTATIONS[fmt.orientation][0]}
+    launch_tiles(recorder, spec, macros, tile_table(spec, fmt), frame)
+    if "out" in recorder.operands:  # Later tiles would read the results of earlier ones.
+        reads = [(ref.slot, ref.layout) for ref in recorder.reads]
+        check_disjoint([("out", recorder.tensor("out").layout)], reads)
+
+
+def launch_tiles(
+    recorder: Recorder,
+    spec: TensorFormat,
+    macros: dict[str, int],
+    table: Any,
+    frame: dict[str, Any],
+) -> None:
+    corners, size = recorder.input("corners"), (spec.width, spec.height)
+    n, cpu, run = corners.shape[0], macros["LANES"] > 1, macros.get("RUN", 1)
+    tiles = recorder.result("tiles", tensor_shape(spec, n, size), np.dtype(spec.dtype))
     kernel = recorder.program("preprocess/tiles.cl", macros)["cut_tiles"]
     grid, group = (
         ((ceil_div(max(size), _BAND), 1, n), (1, 1, 1))
         if cpu
         else ((spec.width // run, spec.height, n), (*recorder.profile.pixel_group, 1))
     )
-    table = _table(spec, fmt)
     recorder.launch(kernel, grid, group, table=table, out=tiles, corners=corners, **frame)
-    if "out" in recorder.operands:  # Later tiles would read the results of earlier ones.
-        reads = [(ref.slot, ref.layout) for ref in recorder.reads]
-        check_disjoint([("out", recorder.tensor("out").layout)], reads)
 
 
 @cache.shared
-def _table(spec: TensorFormat, fmt: FrameFormat) -> Constant:
+def tile_table(spec: TensorFormat, fmt: FrameFormat) -> Constant:
     """The tile_plan of tiles.cl."""
     transposed, *backwards = ORIENTATIONS[fmt.orientation]
     sizes = [fmt.width, spec.width, spec.height, transposed, *roi_of(fmt)]

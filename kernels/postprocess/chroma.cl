@@ -14,7 +14,7 @@ INLINE float weight_of(int pixel, float place, int sub)
 
 // `full` has a 16-bit sample for each pixel, of which those from `covered.lo` up to `covered.hi`
 // are known. `site` is where the first sample lies. `levels` has a gain, a bias and the highest level.
-kernel void subsample(OUTPUT(out), long pitch, int step, INPUT(full), int width, int4 covered,
+kernel void subsample(OUTPUT(out), long pitch, int stride, INPUT(full), int width, int4 covered,
                       int2 sub, float2 site, float4 levels, int unused_bits)
 {
     const int2 at = (covered.lo >> sub) + (int2)(get_global_id(0), get_global_id(1));
@@ -30,7 +30,7 @@ kernel void subsample(OUTPUT(out), long pitch, int step, INPUT(full), int width,
                    * weight_of(y, first.y + site.y, sub.y);
     }
     const int level = convert_int_rte(clamp(sum * levels.x + levels.y, 0.0f, levels.z));
-    global uchar *target = FIRST(uchar, out) + at.y * pitch + (long)at.x * step;
+    global uchar *target = FIRST(uchar, out) + at.y * pitch + (long)at.x * stride;
 #if SAMPLE_BYTES == 1
     *target = level;
 #else

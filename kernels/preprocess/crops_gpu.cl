@@ -15,6 +15,28 @@ typedef struct { int start; float phase; } line;
 // A crop has a line for each value of u, and then one for each value of v.
 INLINE long first_line(global const crop_plan *p, long n) { return n * (p->width + p->height); }
 
+INLINE placement place_box(global const crop_plan *p, float4 box)
+{
+    placement found;
+    open_crop(p, box, &found.content, &found.x, &found.y);
+    found.taps_x = tap_count(found.x);
+    found.taps_y = tap_count(found.y);
+    return found;
+}
+
+// The work group shares the lines of one box.
+INLINE void write_lines(local const placement *box, int transposed, global line *lines)
+{
+    const int across = transposed ? box->content.height : box->content.width;
+    for (int i = get_local_id(0); i < box->content.width + box->content.height;
+         i += get_local_size(0)) {
+        float phase;
+        const span along = *(i < across ? &box->x : &box->y);
+        const int start = first_tap(along, i < across ? i : i - across, &phase);
+        lines[i] = (line){start, phase};
+    }
+}
+
 // A work group has one box.
 kernel void place_crops(global const crop_plan *table, VIEW(boxes), VIEW(count),
                         global placement *placements, global line *lines)
@@ -23,23 +45,10 @@ kernel void place_crops(global const crop_plan *table, VIEW(boxes), VIEW(count),
     OPEN_VIEW(count);
     local placement shared;
     const long n = get_global_id(1);
-    if (get_local_id(0) == 0) {
-        placement found;
-        open_crop(table, box_at(boxes, count, n), &found.content, &found.x, &found.y);
-        found.taps_x = tap_count(found.x);
-        found.taps_y = tap_count(found.y);
-        placements[n] = shared = found;
-    }
+    if (get_local_id(0) == 0)
+        placements[n] = shared = place_box(table, box_at(boxes, count, n));
     barrier(CLK_LOCAL_MEM_FENCE);
-
-    const int across = table->transposed ? shared.content.height : shared.content.width;
-    for (int i = get_local_id(0); i < shared.content.width + shared.content.height;
-         i += get_local_size(0)) {
-        float phase;
-        const span along = *(i < across ? &shared.x : &shared.y);
-        const int start = first_tap(along, i < across ? i : i - across, &phase);
-        lines[first_line(table, n) + i] = (line){start, phase};
-    }
+    write_lines(&shared, table->transposed, lines + first_line(table, n));
 }
 
 // A work item has one pixel.

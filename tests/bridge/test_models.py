@@ -180,6 +180,7 @@ def test_a_bare_buffer_that_float32_would_just_fill_draws_one_warning(queue, nam
 
 @pytest.mark.unguarded
 @pytest.mark.parametrize("out", ["new", "bare", "rows of one buffer"])
+@pytest.mark.local_driver
 def test_planning_grows_linearly_with_the_number_of_tensors(queue, out):
     def steps(n):
         """The lines of Python that the first run with a new shape takes."""

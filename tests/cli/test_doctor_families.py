@@ -7,6 +7,8 @@ from clbridge.compiler.ops import RULES
 from clbridge.opencl import tracing
 from tests.support import machine
 
+pytestmark = pytest.mark.any_system
+
 
 def request(where, *names):
     return {

@@ -35,6 +35,8 @@ def saved(out):
 
 @pytest.mark.sweep(sample=1)
 @pytest.mark.parametrize("provider", ["cpu", "opencl"])
+@pytest.mark.costly
+@pytest.mark.large
 def test_waifu2x_keeps_the_whole_picture(run, data, provider):
     path, rgb = data / "models" / "waifu2x_upconv7.onnx", frames.photo(data, "chelsea")[:71, :101]
     status, out, err = run(path, rgb, "--tile", "--size", 64, "--provider", provider)

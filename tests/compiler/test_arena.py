@@ -12,6 +12,8 @@ from tests.support import machine
 from tests.support.planning import arena_and_live_bytes
 from tests.support.resnet import resnet50
 
+pytestmark = pytest.mark.any_system
+
 LIMIT = 1.3
 
 

@@ -17,7 +17,7 @@ from tests.support.gpu_programs import offered, using
 from tests.support.graphs import Graph, assert_agree
 from tests.support.planning import AMPERE, CARD, CARDS
 
-pytestmark = [pytest.mark.kernels, pytest.mark.sweep(sample=1)]
+pytestmark = [pytest.mark.kernels, pytest.mark.sweep(sample=1), pytest.mark.costly]
 
 PRODUCTS, SLIDES = offered()
 #: Where a build is slow, a few stand for the rest.

@@ -64,17 +64,25 @@ def check(queue, source, inputs, tolerance=1e-4, **options):
     return session
 
 
+@pytest.mark.any_system
 def test_those_are_all_the_models(data):
     assert {path.stem for path in data.glob("models/*.onnx")} == set(MODELS)
+
+
+def marks_of(name, kernels):
+    applies = {
+        f"{kernels}_shape": True,
+        "long": kernels == "gpu" and name not in SMALL,
+        "costly": kernels == "gpu" or name.startswith(("deeplab", "yunet")),
+        "any_system": not name.startswith("ultraface"),
+    }
+    return [getattr(pytest.mark, mark) for mark in applies if applies[mark]]
 
 
 @pytest.mark.sweep
 @pytest.mark.parametrize(
     ("name", "kernels"),
-    [
-        *(pytest.param(name, "cpu", marks=pytest.mark.cpu_shape) for name in MODELS),
-        *(pytest.param(n, "gpu", marks=[pytest.mark.long] * (n not in SMALL)) for n in MODELS),
-    ],
+    [pytest.param(n, k, marks=marks_of(n, k)) for k in ("cpu", "gpu") for n in MODELS],
 )
 def test_model(queue, data, poisoned_arena, name, kernels):
     path, tolerance = data / "models" / f"{name}.onnx", 1e-2 if "fp16" in name else 1e-4
@@ -82,6 +90,7 @@ def test_model(queue, data, poisoned_arena, name, kernels):
 
 
 @pytest.mark.sweep
+@pytest.mark.any_system
 def test_outputs_that_are_all_near_zero(queue, data):
     """ONNX Runtime's Sigmoid is off by up to 1e-7, which shows there. So it gets the formula."""
     path, feed = data / "models" / "yunet_n_dynamic.onnx", {"input": photo(data, (288, 224))}
@@ -110,6 +119,7 @@ def test_outputs_that_are_all_near_zero(queue, data):
 
 
 @pytest.mark.sweep
+@pytest.mark.costly
 def test_half_precision_on_request(queue, data):
     path, inputs = data / "models" / "ultraface_rfb_320.onnx", MODELS["ultraface_rfb_320"](data)
     half = check(queue, path, inputs, 1e-2, precision="float16")
@@ -123,12 +133,14 @@ def cat(data):
 
 
 @pytest.mark.network
+@pytest.mark.costly
 def test_resnet18(queue, resnet18, cat):
     check(queue, onnx.load_from_string(resnet18[0]), [cat])
 
 
 @pytest.mark.sweep
 @pytest.mark.network
+@pytest.mark.costly
 def test_resnet18_in_int8(queue, resnet18, cat, tmp_path):
     from onnxruntime import quantization
 
@@ -147,6 +159,7 @@ def test_resnet18_in_int8(queue, resnet18, cat, tmp_path):
 
 @pytest.mark.sweep
 @pytest.mark.network
+@pytest.mark.any_system
 def test_minilm(queue):
     check(queue, machine.minilm(), tokens(2, 21))
 
@@ -181,6 +194,7 @@ def device_bytes(context):
         pytest.param("minilm", marks=pytest.mark.long),
     ],
 )
+@pytest.mark.costly
 def test_new_sizes_build_nothing_and_share_memory(queue, name):
     path, feeds = free_sizes(name)
     before, session = device_bytes(queue.context), native(queue, path)
@@ -199,6 +213,7 @@ def test_new_sizes_build_nothing_and_share_memory(queue, name):
         assert_agree(session.run(feeds[0]), plain_run(path, feeds[0]), 1e-4)
 
 
+@pytest.mark.any_system
 def test_nv12_becomes_detections_and_nothing_else_crosses(queue, data, guard):
     picture = Image.open(data / "photos" / "astronaut.png").convert("RGB").resize((1080, 1080))
     planes = np.full((1080, 1920, 3), 128, "u1")

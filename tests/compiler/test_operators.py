@@ -9,6 +9,8 @@ import pytest
 from tests.support import machine
 from tests.support.graphs import Graph
 
+pytestmark = pytest.mark.costly
+
 CHANNELS = (1, 3, 17) if machine.SIMULATED else (1, 3, 16, 19, 40, 70)
 
 

@@ -49,6 +49,7 @@ def test_normalisation_activation_and_residual_are_part_of_the_convolution(queue
 
 
 @pytest.mark.parametrize("operator", OPERATORS[: 3 if machine.BRIEF else None])
+@pytest.mark.costly
 def test_long_launches_are_split(queue, monkeypatch, grids, poisoned_arena, operator):
     case = Case(0)
     outputs = getattr(case, operator)()

@@ -10,6 +10,8 @@ import clbridge as cb
 from tests.support import machine
 from tests.support.graphs import Graph
 
+pytestmark = pytest.mark.any_system
+
 SIZES = (1, 2, 3, 5, 8, 17, 33)
 
 

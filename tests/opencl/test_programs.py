@@ -23,6 +23,8 @@ PROGRAMS = [
     ("preprocess/separable.cl", {**FRAME, "LANES": 16, "LINE": 64}),
     ("preprocess/crops_cpu.cl", {**FRAME, "LANES": 16, "FILTER": 1, "ANTIALIAS": 0, "BAND": 8}),
     ("preprocess/crops_gpu.cl", {**FRAME, "LANES": 1, "FILTER": 1, "ANTIALIAS": 0}),
+    ("native/frame.cl", {**FRAME, "LANES": 1, "FILTER": 1, "ANTIALIAS": 0}),
+    ("native/tables.cl", {"BYTES": 4}),
     ("preprocess/warps_cpu.cl", {**FRAME, "LANES": 16, "TAPS": 2}),
     ("preprocess/warps_gpu.cl", {**FRAME, "LANES": 1, "TAPS": 2}),
     ("postprocess/levels.cl", {"LANES": 1, "BYTES": 2, "FLOATING": 1, "SIGNED": 0}),
@@ -39,6 +41,7 @@ PROGRAMS = [
 
 @pytest.mark.sweep(sample=3)
 @pytest.mark.parametrize(("file", "macros"), PROGRAMS, ids=[file for file, _ in PROGRAMS])
+@pytest.mark.local_driver
 def test_the_driver_sees_the_same_parameters(context, file, macros):
     source, info = programs.source_of(file), cl.kernel_arg_info
     options = ["-w", "-cl-kernel-arg-info", *(f"-D{name}={n}" for name, n in macros.items())]

@@ -237,6 +237,7 @@ def test_the_svm_route(load, queue):
 
 @pytest.mark.unguarded
 @pytest.mark.sweep
+@pytest.mark.large
 def test_nothing_leaks(load, queue):
     graph, options, _ = TASKS["detect"]
     session = load(graph)

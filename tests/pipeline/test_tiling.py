@@ -220,6 +220,7 @@ def test_the_result_has_the_specs_layout(queue, kernels):
 
 
 @pytest.mark.parametrize("provider", ["cpu", "opencl"])
+@pytest.mark.large
 def test_waifu2x(queue, data, provider):
     path, rgb = data / "models" / "waifu2x_upconv7.onnx", frames.photo(data, "chelsea")[:97, :131]
     session = cb.Session(queue, path, provider=provider)
@@ -238,6 +239,7 @@ def test_tiles_go_in_batches(queue, monkeypatch, dims, runs):
     assert batches == runs
 
 
+@pytest.mark.large
 def test_working_memory_does_not_grow_with_the_frame(queue, monkeypatch):
     pool = model("""(float[N, 1, H, W] x) => (float[N, 1, A, B] y) {
         y = MaxPool<kernel_shape = [8, 8], strides = [8, 8]>(x) }""")

@@ -17,7 +17,7 @@ from clbridge.plans.layout import dense_layout, storage_of
 from clbridge.plans.plan import Plan
 from clbridge.plans.recorder import Recorder
 from clbridge.postprocess import suppression
-from clbridge.postprocess.topk import _plan as topk_plan
+from clbridge.postprocess.topk import plan_topk as topk_plan
 from clbridge.preprocess.resize import plan_frames
 from tests.support import planning
 from tests.support.graphs import Graph

@@ -10,7 +10,7 @@ import clbridge as cb
 from tests.support import machine, reference
 from tests.support.memory import late_fill, nothing_is_made, tensor_of
 
-pytestmark = pytest.mark.sweep(sample=1)
+pytestmark = [pytest.mark.sweep(sample=1), pytest.mark.any_system]
 
 LONGEST = 50 if machine.SIMULATED else 200
 

@@ -206,6 +206,7 @@ def test_wrong_arguments(queue, guard):
 @pytest.mark.kernels
 @pytest.mark.parametrize("iou", [0.45, None])
 @pytest.mark.parametrize("limit", [5, 400])
+@pytest.mark.costly
 def test_the_gpu_shape_in_many_short_launches(queue, monkeypatch, limit, iou):
     """With tiny limits, a small scene needs merges, rounds, screens and split launches."""
     monkeypatch.setattr(sorting, "RUN_KEYS", 32)
@@ -225,6 +226,7 @@ def test_the_gpu_shape_in_many_short_launches(queue, monkeypatch, limit, iou):
 
 
 @pytest.mark.parametrize("n", [12_000, pytest.param(100_000, marks=pytest.mark.long)])
+@pytest.mark.costly
 def test_the_gpu_shape_keeps_very_many_boxes_in_rounds(queue, n):
     """Each box has a twin with a lower score, which is far behind it in the order."""
     cells = np.stack(np.divmod(np.arange(2 * n) % n, 300) * 2, 1) * 3 + [0, 0, 2, 2]

@@ -13,7 +13,7 @@ from tests.preprocess.test_sources import image_of
 from tests.support import cases, frames, reference
 from tests.support.memory import F, buffer_of, contents, nothing_is_made, tensor_of
 
-pytestmark = pytest.mark.sweep(sample=1)
+pytestmark = [pytest.mark.sweep(sample=1), pytest.mark.any_system]
 
 SPEC = cb.PreprocessSpec(8, 8, mean=(0.4, 0.5, 0.6), std=(0.2, 0.25, 0.3))
 ORDER, TYPE = cl.channel_order, cl.channel_type

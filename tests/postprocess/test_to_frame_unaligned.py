@@ -8,7 +8,7 @@ from tests.postprocess.test_to_frame import assert_same_samples, expected_planes
 from tests.support import alignment, frames, reference
 from tests.support.memory import buffer_of, contents
 
-pytestmark = pytest.mark.kernels
+pytestmark = [pytest.mark.kernels, pytest.mark.any_system]
 
 #: A format for each way in which components share their bytes. The tensors take turns.
 TENSORS = {

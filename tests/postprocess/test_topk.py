@@ -58,6 +58,7 @@ def test_a_large_vocabulary(queue, kernels, k):
 
 @pytest.mark.kernels
 @pytest.mark.parametrize("k", [1, 31, 33, 100, 331])
+@pytest.mark.costly
 def test_the_gpu_shape_in_many_short_launches(queue, monkeypatch, k):
     """With tiny limits, a short row needs three merges, and every launch is split."""
     monkeypatch.setattr(sorting, "RUN_KEYS", 32)
@@ -71,6 +72,7 @@ def test_the_gpu_shape_in_many_short_launches(queue, monkeypatch, k):
 
 
 @pytest.mark.sweep
+@pytest.mark.costly
 def test_millions_in_order_take_no_long_launch_in_the_gpu_shape(queue, monkeypatch):
     scores, sizes = np.random.default_rng(0).permutation(2_000_000).astype("f"), {}
 

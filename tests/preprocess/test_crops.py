@@ -14,7 +14,7 @@ from tests.preprocess.test_sources import image_of
 from tests.support import accuracy, cases, frames, reference
 from tests.support.memory import buffer_of, tensor_of
 
-pytestmark = pytest.mark.sweep(sample=1)
+pytestmark = [pytest.mark.sweep(sample=1), pytest.mark.any_system]
 
 SPEC = cb.PreprocessSpec(16, 12, scale=1)
 PICTURE, FORMAT = np.dstack(frames.random_components("rgb", 60, 40)), cb.FrameFormat("rgb", 60, 40)

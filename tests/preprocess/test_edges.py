@@ -23,6 +23,8 @@ def size_of(spec, width, height, **fields):
 
 @pytest.mark.sweep
 @pytest.mark.parametrize("photo", ["chelsea", "rocket"])
+@pytest.mark.costly
+@pytest.mark.large
 def test_detrs_configuration_gives_transformers_pixels(queue, data, photo):
     processor = machine.module("transformers").DetrImageProcessorPil.from_dict(DETR)
     rgb = frames.photo(data, photo, even=False)
@@ -34,6 +36,8 @@ def test_detrs_configuration_gives_transformers_pixels(queue, data, photo):
     assert_allclose(found, expected, atol=1.01 / 255 / 0.224)
 
 
+@pytest.mark.costly
+@pytest.mark.large
 def test_sizes_are_rounded_as_transformers_does():
     machine.module("transformers")
     from transformers.image_transforms import get_size_with_aspect_ratio

@@ -12,11 +12,12 @@ import clbridge as cb
 from tests.support import accuracy, cases, frames, reference
 from tests.support.memory import buffer_of
 
-pytestmark = pytest.mark.sweep(sample=1)
+pytestmark = [pytest.mark.sweep(sample=1), pytest.mark.costly]
 
 
 @pytest.mark.parametrize(("name", "limit"), [("rgb", 1.5), ("nv12", 2.5)])
 @pytest.mark.parametrize(("interpolation", "antialias"), cases.FILTERS)
+@pytest.mark.large
 def test_real_photos(queue, data, name, limit, interpolation, antialias):
     from_reference, from_library = accuracy.errors(
         queue, "auto", data, name, interpolation, antialias

@@ -10,6 +10,8 @@ from clbridge.plans import programs
 from tests.support import cases, frames, reference
 from tests.support.memory import buffer_of, contents, tensor_of
 
+pytestmark = pytest.mark.costly
+
 # Every kind of output is compiled with some format, and every format with some output.
 OUTPUTS = {
     "gray": {"channels": "gray", "dtype": "uint8"},

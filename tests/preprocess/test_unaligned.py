@@ -99,6 +99,7 @@ def test_other_widths_filters_and_orientations(queue, name, width, interpolation
 
 @pytest.mark.sweep(sample=1)
 @pytest.mark.parametrize("name", ["nv12", "yuy2", "bgra", "rgbaf32"])
+@pytest.mark.any_system
 def test_crops_and_warps(queue, name):
     spec = spec_for(name, *test_warps.SIZE, dtype="float32", scale=1, zero_point=0)
     preprocess = cb.Preprocessor(queue, spec, kernels="gpu")

@@ -12,7 +12,7 @@ from tests.preprocess.test_sources import image_of
 from tests.support import accuracy, cases, frames, machine, reference, warps
 from tests.support.memory import F, buffer_of, tensor_of
 
-pytestmark = pytest.mark.sweep(sample=1)
+pytestmark = [pytest.mark.sweep(sample=1), pytest.mark.any_system]
 
 SIZE, PAD = (20, 12), (10, 114, 250)
 SPEC = cb.PreprocessSpec(*SIZE, scale=1, pad=PAD)
@@ -145,6 +145,7 @@ def test_samples_above_white_are_clamped_before_they_are_filtered(queue, kernels
         *([] if machine.BRIEF else [("rgb", "nearest"), ("rgb", "cubic")]),
     ],
 )
+@pytest.mark.large
 def test_real_photos(queue, kernels, data, name, interpolation):
     for photo in accuracy.PHOTOS:
         from_reference, from_opencv = warps.errors(queue, kernels, data, photo, name, interpolation)

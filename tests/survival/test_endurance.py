@@ -13,7 +13,7 @@ from tests.support.leaks import MEGABYTE, check_flat, resident
 from tests.support.memory import buffer_of, tensor_of
 from tests.support.models import model
 
-pytestmark = pytest.mark.unguarded
+pytestmark = [pytest.mark.unguarded, pytest.mark.costly]
 
 # Each of the 16x16 pixels is a box, whose corners and scores are its channels. The last output's
 # shape depends on the data.

@@ -17,6 +17,8 @@ from tests.support import boxes as oracle
 from tests.support.memory import F, late_fill, mapped, tensor_of
 from tests.support.models import model
 
+pytestmark = pytest.mark.any_system
+
 GRAPH = model("""(float[4] a, float[4] b, float[4] c) => (float[4] y, float[4] z, int64[1, K] n,
     float[4] a) { s = Add(a, b)  y = Add(s, c)  z = Neg(y)  n = NonZero(a) }""")
 VALUES = np.float32([1, 0, 3, 4])

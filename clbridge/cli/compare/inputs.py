@@ -51,6 +51,13 @@ def _content(text: str) -> tuple[str, str]:
     return name, content
 
 
+def add_shape_flag(parser: argparse._ActionsContainer) -> None:
+    parser.add_argument(
+        "--shape", type=_shape, action="append", default=[], metavar="NAME=AxB",
+        help="set the whole shape of an input, such as audio=1x512; may be repeated",
+    )  # fmt: skip
+
+
 def add_flags(group: argparse._ActionsContainer) -> None:
     group.add_argument(
         "--size", type=spec_flags.size, metavar="WxH",
@@ -62,10 +69,7 @@ def add_flags(group: argparse._ActionsContainer) -> None:
 def add_flags_by_name(group: argparse._ActionsContainer) -> None:
     device_flags.add_dims(group)
     add = group.add_argument
-    add(
-        "--shape", type=_shape, action="append", default=[], metavar="NAME=AxB",
-        help="set the whole shape of an input, such as audio=1x512; may be repeated",
-    )  # fmt: skip
+    add_shape_flag(group)
     add(
         "--input", type=_content, action="append", default=[], metavar="NAME=VALUE",
         help="fill an input with a number, or read it from an .npy file; may be repeated",

@@ -3,18 +3,25 @@
 from __future__ import annotations
 
 import warnings
-from collections.abc import Iterable
-from typing import Any, ClassVar
+from collections.abc import Iterable, Mapping
+from typing import TYPE_CHECKING, Any, ClassVar, NamedTuple, TypeVar
 
 from numpy.typing import NDArray
 
 from clbridge.errors import GuessWarning, caller_level
+from clbridge.model.signature import TensorInfo
 from clbridge.opencl import queues
 from clbridge.opencl.tensor import Tensor
 from clbridge.pipeline.frame import Frame, Outputs
 from clbridge.pipeline.tiling import Tiler
 from clbridge.preprocess.spec import PreprocessSpec
-from clbridge.session import Session, queue_of
+from clbridge.session import Session, metadata_of, queue_of
+
+if TYPE_CHECKING:  # These import onnx, which is slow.
+    from clbridge.native.frames import HostFrame
+    from clbridge.native.steps import Ref, Steps
+
+_T = TypeVar("_T")
 
 #: A guess is settled once this many frames that are not blank have failed to contradict it.
 _PATIENCE = 30
@@ -22,6 +29,25 @@ _PATIENCE = 30
 
 class Misfit(ValueError):
     """The options do not fit the model, so every frame would fail alike."""
+
+
+class Model(NamedTuple):
+    """What a task knows of its model. Without a session, it can only ``record``."""
+
+    outputs: tuple[TensorInfo, ...]
+    metadata: Mapping[str, str]
+    session: Session | None = None
+
+    @staticmethod
+    def of(session: Session) -> Model:
+        return Model(session.outputs, metadata_of(session), session)
+
+
+def unsettled(question: str, cure: str) -> Misfit:
+    return Misfit(
+        f"Only the model's results can tell {question}, and compiled code does not guess. Pass "
+        f"{cure}, or first run a typical picture, which --sample PICTURE does."
+    )
 
 
 class Observer:
@@ -50,19 +76,21 @@ class Task:
 
     def __init__(
         self,
-        session: Session,
+        model: Model,
         observer: Observer,
         tensor: str | None = None,
         kernels: queues.Kernels = "auto",
     ) -> None:
-        self._session, self._queue, self.observer = session, queue_of(session), observer
-        queues.info_of(self._queue).cpu_shaped(kernels)
+        self._model, self.observer = model, observer
+        if model.session:
+            self._queue = queue_of(model.session)
+            queues.info_of(self._queue).cpu_shaped(kernels)
         self.kernels, self.tensor = kernels, tensor
         #: Whether a guess is still open. Until none is, ``finish`` reads values on the host.
         self.guessing = False
         self._agreeing = 0
-        self._listing = ", ".join(f"{info.name!r} ({info})" for info in session.outputs)
-        if tensor not in (None, *(info.name for info in session.outputs)):
+        self._listing = ", ".join(f"{info.name!r} ({info})" for info in model.outputs)
+        if tensor not in (None, *(info.name for info in model.outputs)):
             raise Misfit(f"There is no output {tensor!r}. The model's are {self._listing}.")
 
     @property
@@ -70,18 +98,29 @@ class Task:
         """If not, ``finish`` only submits plans, which depend on no value."""
         return self.guessing or self.observer.checks
 
-    def chosen(self, outputs: Outputs) -> Outputs:
+    def chosen(self, outputs: dict[str, _T]) -> dict[str, _T]:
         return outputs if self.tensor is None else {self.tensor: outputs[self.tensor]}
 
-    def tiler(self, spec: PreprocessSpec) -> Tiler | None:
-        """Make the tiler that is to run the model, if the task uses one."""
+    def tiling(self, spec: PreprocessSpec) -> dict[str, Any] | None:
+        """The options of a ``Tiler``, if the model is to run in tiles."""
         return None
+
+    def tiler(self, spec: PreprocessSpec) -> Tiler | None:
+        assert self._model.session
+        options = self.tiling(spec)
+        return None if options is None else Tiler(self._model.session, spec, **options)
 
     def begin(self, frame: Frame, wait_for: queues.WaitFor) -> None:
         """Take from the frame's source what ``finish`` will need."""
 
     def finish(self, outputs: Outputs, frame: Frame, out: Any) -> Any:
         """Make the result of the ``chosen`` outputs."""
+        raise NotImplementedError
+
+    def record(
+        self, steps: Steps, outputs: dict[str, Ref], frame: Frame, source: HostFrame
+    ) -> dict[str, Ref]:
+        """As ``finish``, for a C host. It returns the tensors that the host is to bind."""
         raise NotImplementedError
 
     def assemble(self, parts: Outputs, out: Any) -> Any:
@@ -94,12 +133,12 @@ class Task:
         self._agreeing += not frame.is_blank
         self.guessing = self.guessing and self._agreeing < _PATIENCE
 
-    def _sole(self, outputs: Outputs) -> Tensor:
+    def _sole(self, outputs: dict[str, _T]) -> _T:
         if len(outputs) > 1:
             raise Misfit(f"Choose an output with tensor=. The model's are {self._listing}.")
         return next(iter(outputs.values()))
 
-    def _misfit(self, x: Tensor, wanted: str) -> Misfit:
+    def _misfit(self, x: Tensor | Ref, wanted: str) -> Misfit:
         return Misfit(
             f"task={self.name!r} needs {wanted}, but the output is {x.dtype}{list(x.shape)}. "
             "Check the task; task='raw' takes any model."
@@ -112,6 +151,11 @@ class Raw(Task):
     name = "raw"
 
     def finish(self, outputs: Outputs, frame: Frame, out: Any) -> Outputs:
+        return outputs
+
+    def record(
+        self, steps: Steps, outputs: dict[str, Ref], frame: Frame, source: HostFrame
+    ) -> dict[str, Ref]:
         return outputs
 
     def assemble(self, parts: Outputs, out: Any) -> Outputs:

@@ -2,23 +2,29 @@
 
 from __future__ import annotations
 
+import functools
 import re
-from collections.abc import Iterator, Sequence
-from typing import Any, NamedTuple
+from collections.abc import Callable, Iterator, Sequence
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
 
 from clbridge.errors import choice
+from clbridge.opencl.operations import dry_run
 from clbridge.opencl.wrapping import from_dlpack
 from clbridge.pipeline import heads
 from clbridge.pipeline.frame import Frame, Outputs
-from clbridge.pipeline.tasks.base import Misfit, Task
+from clbridge.pipeline.tasks.base import Misfit, Task, unsettled
+from clbridge.plans.recorder import Recorder
 from clbridge.postprocess.detections import Detections
 from clbridge.postprocess.heads import HEADS, slot_of
-from clbridge.postprocess.nms import candidates_of, check_rules, detect
-from clbridge.postprocess.suppression import Candidates
-from clbridge.session import metadata_of
+from clbridge.postprocess.nms import candidates_of, detect, rules_for
+from clbridge.postprocess.suppression import Candidates, plan_suppression
+
+if TYPE_CHECKING:
+    from clbridge.native.frames import HostFrame
+    from clbridge.native.steps import Ref, Steps
 
 _READING = "normalized", "keypoints", "columns", "strides"
 _RULES = "score", "iou", "limit", "classes", "per_class", "multi_label"
@@ -50,18 +56,20 @@ class Detect(Task):
         self._rules = {name: more.pop(name) for name in _RULES if name in more}
         super().__init__(*shared, **more)
         self._head = head if head is None else choice("head", head, HEADS)
-        self._metadata = metadata_of(self._session)
+        self._metadata = self._model.metadata
         self._decoding: _Decoding | None = None
         self.guessing = True
         if isinstance(self._rules.get("classes"), Iterator):  # Every frame needs them.
             self._rules["classes"] = list(self._rules["classes"])
-        check_rules(self._queue, **self._rules)
+        rules_for(None, **self._rules)
 
     def finish(self, outputs: Outputs, frame: Frame, out: Any) -> Detections:
         size, how = frame.geometry.tensor_size, self._decoding
         if self.guessing:
             try:
-                how = self._decoding = self._decide(outputs, frame)
+                how = self._decoding = self._decide(
+                    outputs, frame, functools.partial(dry_run, self._queue)
+                )
             except (ValueError, TypeError) as error:
                 raise Misfit(_without_advice_for_tensors(str(error))) from error
         if how is None:
@@ -78,6 +86,35 @@ class Detect(Task):
                 self.guessing = False
         self.guessing &= how.from_values
         return detect(outputs, how.head, geometry=frame.geometry, out=out, **arguments)
+
+    def record(
+        self, steps: Steps, outputs: dict[str, Ref], frame: Frame, source: HostFrame
+    ) -> dict[str, Ref]:
+        from clbridge.native.steps import NoValues, Steps
+
+        how = self._decoding
+        try:
+            if how is None:
+                how = self._decoding = self._decide(
+                    outputs, frame, functools.partial(Steps, steps.card)
+                )
+        except NoValues:
+            how = None
+        except (ValueError, TypeError) as error:
+            raise Misfit(_without_advice_for_tensors(str(error))) from error
+        if how is None or (self.guessing and how.from_values):
+            raise unsettled("which head this is", f"head= with one of {', '.join(HEADS)}")
+        reading = dict(how.arguments)
+        wanted = reading.pop("classes", self._rules.get("classes"))
+        rules = rules_for(how.head, **self._rules | {"classes": wanted})
+        rules = rules._replace(
+            score=steps.setting("score", rules.score),
+            iou=steps.setting("iou", rules.iou, 0, 1),
+            places=source.places(frame.spec),
+        )
+        given = _candidates(steps.use, outputs, how.head, frame.geometry.tensor_size, reading)
+        found = steps.call(plan_suppression, {}, given, rules)
+        return {slot.removeprefix("out."): x for slot, x in found.items() if slot != "out.indices"}
 
     def assemble(self, parts: Outputs, out: Any) -> Detections:
         return out or Detections(**parts)
@@ -105,7 +142,12 @@ class Detect(Task):
                 raise Misfit(f"The outputs fit no head well. As head={how.head!r}, {doubt}")
             self.observer.note(f"as head={how.head!r}, {doubt}")
 
-    def _decide(self, outputs: Outputs, frame: Frame) -> _Decoding | None:
+    def _decide(
+        self,
+        outputs: dict[str, Any],
+        frame: Frame,
+        recorder_of: Callable[[dict[str, Any]], Recorder],
+    ) -> _Decoding | None:
         """Return None if the frame is blank, and its values tell no head."""
         size, values = frame.geometry.tensor_size, []
 
@@ -136,7 +178,7 @@ class Detect(Task):
         prototypes = sum(frame.as_nchw(x).shape[1] for x in outputs.values() if x.ndim == 4)
         arguments: dict[str, Any] = {"columns": prototypes if head.startswith("yolo") else 0}
         arguments |= self._reading | {"keypoints": self._keypoints(), "normalized": normalized}
-        given = candidates_of(heads.oriented(outputs, head, size), head, size, **arguments)
+        given = _candidates(recorder_of, outputs, head, size, arguments)
         if not self._head and head == "yolov8":
             (rows,) = (x for x in heads.oriented(outputs, head, size).values() if x.ndim == 3)
             if heads.ends_in_angles(read(rows[0, 4 : 4 + given.scores.shape[2]])):
@@ -160,6 +202,18 @@ class Detect(Task):
                 + _EXTRA_VALUES[task]
             )
         return tuple(shape) or None
+
+
+def _candidates(
+    recorder_of: Callable[[dict[str, Any]], Recorder],
+    outputs: dict[str, Any],
+    head: str,
+    size: tuple[int, int],
+    arguments: dict[str, Any],
+) -> Candidates:
+    outputs = heads.oriented(outputs, head, size)
+    recorder = recorder_of({slot_of(head, name): x for name, x in outputs.items()})
+    return candidates_of(recorder, outputs, head, size, **arguments)
 
 
 def _without_advice_for_tensors(message: str) -> str:

@@ -6,7 +6,7 @@ import dataclasses
 import functools
 from collections.abc import Sequence
 from fractions import Fraction
-from typing import Any, NamedTuple
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 import numpy as np
 import pyopencl as cl
@@ -23,12 +23,15 @@ from clbridge.opencl import queues
 from clbridge.opencl.tensor import Tensor
 from clbridge.pipeline.borders import likely_border
 from clbridge.pipeline.frame import Frame, Outputs, sample
-from clbridge.pipeline.tasks.base import Task
-from clbridge.pipeline.tiling import Tiler
+from clbridge.pipeline.tasks.base import Task, unsettled
 from clbridge.postprocess import levels
 from clbridge.postprocess.to_frame import to_frame
 from clbridge.preprocess.preprocessor import Preprocessor
 from clbridge.preprocess.spec import PreprocessSpec
+
+if TYPE_CHECKING:
+    from clbridge.native.frames import HostFrame
+    from clbridge.native.steps import Ref, Steps
 
 _TILING = "overlap", "scale", "blend"
 _OVERLAP = 16
@@ -66,10 +69,15 @@ class Image(Task):
             output_format = ALIASES[choice("output_format", output_format, ALIASES)]
         self._format, self._range = output_format, _checked_range(output_range)
         self._border = border if border is None else integer("border", border)
-        self._probe = functools.cache(functools.partial(likely_border, self._session))
+        self._probe = functools.cache(self._likely_border)
         self.guessing = output_range is None
 
-    def tiler(self, spec: PreprocessSpec) -> Tiler | None:
+    def _likely_border(self, spec: PreprocessSpec) -> int:
+        if self._model.session is None:
+            raise unsettled("how many pixels it trims from each side", "border= with that number")
+        return likely_border(self._model.session, spec)
+
+    def tiling(self, spec: PreprocessSpec) -> dict[str, Any] | None:
         if not self._tiled:
             return None
         if spec.fit != "stretch" or spec.crop_fraction != 1 or free_size(spec):
@@ -83,29 +91,34 @@ class Image(Task):
             )
         side = min(spec.width, spec.height)
         overlap = max(_OVERLAP if side > 2 * _OVERLAP else side // 4, border)
-        options: dict[str, Any] = {"overlap": overlap, "border": border} | self._tiling
-        return Tiler(self._session, spec, **options)
+        return {"overlap": overlap, "border": border} | self._tiling
+
+    def _keeps_alpha(self, frame: Frame) -> bool:
+        # The fourth channel may be padding, so it is only carried into the same format.
+        return (
+            levels.has_alpha(frame.fmt) and self._format_for(frame, (1, 1)).name == frame.fmt.name
+        )
 
     def begin(self, frame: Frame, wait_for: queues.WaitFor) -> None:
-        # The fourth channel may be padding, so it is only carried into the same format.
-        if levels.has_alpha(frame.fmt) and self._format_for(frame, (1, 1)).name == frame.fmt.name:
+        if self._keeps_alpha(frame):
             frame.alpha = levels.read_alpha(self._queue, frame.source, frame.fmt, wait_for)
 
     def finish(self, outputs: Outputs, frame: Frame, out: Any) -> Tensor:
         if isinstance(out, cl.Image | list | tuple):
             raise TypeError("out must be one tensor or buffer, because the result is packed")
         given = self._sole(outputs)
-        x = frame.as_nchw(given, (1, 3))
-        if x.ndim != 4 or x.shape[1] not in (1, 3) or x.shape[0] != 1 or not x.size:
-            raise self._misfit(given, "a picture with 1 or 3 channels")
+        x = self._as_picture(given, frame)
         x, size, shown = (
             _Picture(x, x.shape[:1:-1], (0, 0, *upright_size(frame.fmt)))
             if self._tiled
             else self._without_padding(x, frame)
         )
-        black, white = self._black_and_white(x, frame)
+        black, white = ends = self._black_and_white(x, frame)
+        if self.reads_values and self._range is None:
+            self._check_range(sample(x), frame, ends.min(), ends.max())
+            self.guessing = self.guessing and frame.is_blank
         x = levels.stretched(levels.floats(x)) if self._range == "auto" else levels.floats(x)
-        channels = "gray" if x.shape[1] == 1 else "bgr" if frame.spec.channels == "bgr" else "rgb"
+        channels = _channels_of(x, frame.spec)
         if self._tiled and channels == frame.spec.channels == "gray":
             enlarged = PreprocessSpec(*size, interpolation="cubic")
             luma, x = x, Preprocessor(self._queue, enlarged)(frame.source, frame.fmt)
@@ -118,6 +131,41 @@ class Image(Task):
             levels.write_alpha(result, fmt, frame.alpha, shown)
         assert isinstance(result, Tensor)
         return result
+
+    def record(
+        self, steps: Steps, outputs: dict[str, Ref], frame: Frame, source: HostFrame
+    ) -> dict[str, Ref]:
+        from clbridge.native.frames import HostFrame
+
+        x, size, shown = self._picture_for(self._sole(outputs), frame, source)
+        black, white = self._black_and_white(x, frame)
+        x, channels = steps.floats(x), _channels_of(x, frame.spec)
+        if self._range == "auto":
+            x = steps.call(levels.plan_stretch, {"x": x})["out"]
+        if self._tiled and channels == frame.spec.channels == "gray":
+            luma, x = x, source.enlarged(PreprocessSpec(1, 1, interpolation="cubic"), size)
+            steps.call(levels.plan_luma, {"rgb": x, "x": luma}, float(black[0]), float(white[0]))
+            channels, black, white = "rgb", np.zeros(1), np.ones(1)
+        fmt = self._format_for(frame, (2, 2) if self._tiled else size)
+        result = HostFrame(steps, source.port._replace(name="image", role="output", fmt=fmt))
+        result.write(x, _spec_between(frame.spec, channels, black, white), size)
+        if self._keeps_alpha(frame):
+            result.write_alpha(source.read_alpha(), shown)
+        return {}
+
+    def _picture_for(self, x: Ref, frame: Frame, source: HostFrame) -> _Picture:
+        if not self._tiled:
+            source.fix_size("Without tiles, the size of the result follows the frame")
+            return self._without_padding(self._as_picture(x, frame), frame)
+        if x.shape[1] not in (1, 3):
+            raise ValueError(f"The model's tiles have {x.shape[1]} channels, and not 1 or 3.")
+        return _Picture(x, x.shape[:1:-1], (0, 0, *source.upright_size))
+
+    def _as_picture(self, given: Tensor | Ref, frame: Frame) -> Any:
+        x = frame.as_nchw(given, (1, 3))
+        if x.ndim != 4 or x.shape[1] not in (1, 3) or x.shape[0] != 1 or not x.size:
+            raise self._misfit(given, "a picture with 1 or 3 channels")
+        return x
 
     def _format_for(self, frame: Frame, size: Sequence[int]) -> FrameFormat:
         given = frame.output_format or self._format or frame.fmt
@@ -194,9 +242,6 @@ class Image(Task):
                 spec = dataclasses.replace(spec, **means)
             gain, black = normalisation(spec)
             ends = np.array([black, black + 255 * gain])[:, : x.shape[1]]
-        if self.reads_values:
-            self._check_range(sample(x), frame, ends.min(), ends.max())
-            self.guessing = self.guessing and frame.is_blank
         return ends
 
     def _check_range(self, values: NDArray[Any], frame: Frame, low: float, high: float) -> None:
@@ -223,6 +268,10 @@ class Image(Task):
                 "result may be too dark or too bright. Pass the values for black and white, as "
                 f"in output_range={usual if fills else 'auto'!r}."
             )
+
+
+def _channels_of(x: Any, spec: PreprocessSpec) -> str:
+    return "gray" if x.shape[1] == 1 else "bgr" if spec.channels == "bgr" else "rgb"
 
 
 def _checked_range(given: Any) -> tuple[float, ...] | str | None:

@@ -2,17 +2,23 @@
 
 from __future__ import annotations
 
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 from numpy.typing import NDArray
 
+from clbridge.frames.geometry import Geometry
 from clbridge.frames.records import finite
 from clbridge.opencl.tensor import Tensor
 from clbridge.pipeline.frame import Frame, Outputs
-from clbridge.pipeline.tasks.base import Misfit, Task
+from clbridge.pipeline.tasks.base import Misfit, Task, unsettled
+from clbridge.postprocess import masks
 from clbridge.postprocess.levels import floats
 from clbridge.postprocess.masks import binary_mask, class_map, resized_classes
+
+if TYPE_CHECKING:
+    from clbridge.native.frames import HostFrame
+    from clbridge.native.steps import Ref, Steps
 
 #: How far a matte's values may lie outside 0..1.
 _OVERSHOOT = 0.25
@@ -28,10 +34,9 @@ class Segment(Task):
         self._threshold: float | None = 0.5 if self.guessing else finite("threshold", threshold)
         self._stated = not self.guessing
 
-    def finish(self, outputs: Outputs, frame: Frame, out: Any) -> Tensor:
-        given, geometry = self._sole(outputs), frame.geometry
+    def _maps(self, given: Tensor | Ref, frame: Frame) -> Any:
         x = frame.as_nchw(given)
-        if x.ndim != 4 or len(x) != 1 or min(x.shape[2:]) < 2:
+        if x.ndim != 4 or x.shape[0] != 1 or min(x.shape[2:]) < 2:
             raise self._misfit(given, "[1, classes, height, width]")
         if x.shape[1] > 1:
             if self._stated:
@@ -41,6 +46,11 @@ class Segment(Task):
                 )
             self.guessing = False
             self.observer.classes(x.shape[1])
+        return x
+
+    def finish(self, outputs: Outputs, frame: Frame, out: Any) -> Tensor:
+        x, geometry = self._maps(self._sole(outputs), frame), frame.geometry
+        if x.shape[1] > 1:
             return class_map(floats(x), geometry=geometry, out=out, kernels=self.kernels)
         if self.reads_values:
             self._weigh(x.get(), frame)
@@ -50,6 +60,23 @@ class Segment(Task):
         return binary_mask(
             scores, self._threshold, geometry=geometry, out=out, kernels=self.kernels
         )
+
+    def record(
+        self, steps: Steps, outputs: dict[str, Ref], frame: Frame, source: HostFrame
+    ) -> dict[str, Ref]:
+        given = self._maps(self._sole(outputs), frame)
+        x, size = steps.floats(given), (given.shape[3], given.shape[2])
+        if x.shape[1] > 1:
+            found = steps.call(masks.plan_class_map, {"logits": x}, None, False)
+        elif self._threshold is None or not (self._stated or given.dtype.kind == "f"):
+            same = Geometry(size, size, (0, 0, *size), (0, 0, *size))
+            found = steps.call(masks.plan_resized_classes, {"classes": x}, same)
+        elif self.guessing and not self._agreeing:
+            raise unsettled("where the foreground starts", "threshold=")
+        else:
+            level = steps.setting("threshold", self._threshold)
+            found = steps.call(masks.plan_binary_mask, {"logits": x[:, 0]}, level, None, False)
+        return {"classes": found["out"]}
 
     def _weigh(self, values: NDArray[Any], frame: Frame) -> None:
         """Tell probabilities, logits and classes apart."""

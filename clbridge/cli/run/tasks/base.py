@@ -11,11 +11,9 @@ from typing import Any, ClassVar
 import numpy as np
 from numpy.typing import NDArray
 
-import clbridge as cb
 from clbridge.cli.run import labels
 from clbridge.cli.run.reading import InputFrame
-from clbridge.pipeline.tasks.base import Misfit, Observer
-from clbridge.session import metadata_of
+from clbridge.pipeline.tasks.base import Misfit, Model, Observer
 
 # The tiler's scale, which always has a value here, is not the flag of that name.
 _OPTION = re.compile(
@@ -53,15 +51,15 @@ class Report(Observer):
     flags: ClassVar[dict[str, str]] = {}
 
     def __init__(
-        self, session: cb.Session, options: argparse.Namespace, note: Callable[[str], None]
+        self, model: Model, options: argparse.Namespace, note: Callable[[str], None]
     ) -> None:
         self._options, self._note = options, note
-        metadata = metadata_of(session)
+        metadata = model.metadata
         self._own_names = labels.from_metadata(metadata)
-        self._labels = self._own_names
+        self.labels = self._own_names
         if options.labels:
-            self._labels = labels.read(options.labels, options.labels_encoding, note)
-        if "names" in metadata and not self._labels:
+            self.labels = labels.read(options.labels, options.labels_encoding, note)
+        if "names" in metadata and not self.labels:
             note("the names in the model's metadata cannot be read. Pass --labels.")
 
     def task_options(self) -> dict[str, Any]:
@@ -84,7 +82,7 @@ class Report(Observer):
         """Called after the last picture."""
 
     def _check_labels(self, classes: int) -> None:
-        if self._labels and not labels.fit(self._labels, classes):
+        if self.labels and not labels.fit(self.labels, classes):
             raise Misfit(
                 f"{self._label_count()}, but the model has "
                 f"{_counted(classes, 'class', 'classes')}, so the names would be wrong. Pass the "
@@ -94,15 +92,15 @@ class Report(Observer):
 
     def _label_count(self) -> str:
         source = self._options.labels or "The model's metadata"
-        return f"{source} has {_counted(len(self._labels or ()), 'label', 'labels')}"
+        return f"{source} has {_counted(len(self.labels or ()), 'label', 'labels')}"
 
     def _entry(self, index: int, **fields: Any) -> dict[str, Any]:
-        if self._labels and not 0 <= index < len(self._labels):
+        if self.labels and not 0 <= index < len(self.labels):
             raise Misfit(
                 f"{self._label_count()}, but the model gave class {index}. Pass the labels that "
                 "the model was trained with."
             )
-        return {"index": int(index), "label": self._labels and self._labels[index], **fields}
+        return {"index": int(index), "label": self.labels and self.labels[index], **fields}
 
 
 def _counted(count: int, one: str, several: str) -> str:

@@ -12,6 +12,7 @@ import clbridge as cb
 from clbridge.cli.run import drawing, labels
 from clbridge.cli.run.reading import InputFrame
 from clbridge.cli.run.tasks.base import Report, Result, name_of, rounded
+from clbridge.pipeline.tasks.base import Model
 
 _LISTED = 10
 # These were trained on BGR from 0 to 255, and not on the default, which is RGB from 0 to 1.
@@ -22,9 +23,9 @@ class Detect(Report):
     flags: ClassVar = {n: n for n in ("head", "normalized", "score", "iou", "limit", "keypoints")}
 
     def __init__(
-        self, session: cb.Session, options: argparse.Namespace, note: Callable[[str], None]
+        self, model: Model, options: argparse.Namespace, note: Callable[[str], None]
     ) -> None:
-        super().__init__(session, options, note)
+        super().__init__(model, options, note)
         self._head: str | None = None
         self._found_any = False
         if options.score > 1:
@@ -32,7 +33,7 @@ class Detect(Report):
                 f"scores run from 0 to 1, so none will pass --score {options.score:g}. For "
                 f"{options.score:g}%, pass --score {options.score / 100:g}."
             )
-        left_out = [info for info in session.outputs if options.tensor not in (None, info.name)]
+        left_out = [info for info in model.outputs if options.tensor not in (None, info.name)]
         if any(len(info.shape or ()) == 4 and (info.shape or ())[1] == 32 for info in left_out):
             note(
                 "this model seems to make masks, whose coefficients pass for classes without "
@@ -67,8 +68,8 @@ class Detect(Report):
         """Check the labels against the number of classes, which some heads do not show."""
         self._head = head
         if head == "yunet":
-            self._labels = self._labels or ["face"]
-        names, own = self._labels or [], self._own_names or []
+            self.labels = self.labels or ["face"]
+        names, own = self.labels or [], self._own_names or []
         if not self._options.labels:
             if own and count not in (None, len(own)):
                 self._note(

@@ -18,7 +18,7 @@ class Segment(Report):
 
     def classes(self, count: int | None, head: str | None = None) -> None:
         # A model with one mask often names only its foreground in its metadata.
-        if count != 2 or self._options.labels or len(self._labels or ()) != 1:
+        if count != 2 or self._options.labels or len(self.labels or ()) != 1:
             super().classes(count)
 
     def __call__(self, result: cb.Tensor, frame: InputFrame) -> Result:

@@ -1,0 +1,1 @@
+"""Writing plans as C, for hosts that have no Python."""
