@@ -29,7 +29,8 @@ void bare(clb_pipeline *p, cl_command_queue queue, cl_event gate) {
         const size_t size[] = {c->size[0], c->size[1], c->size[2]};
         const size_t group[] = {c->group[0], c->group[1], c->group[2]};
         if (c->kind == CLB_LAUNCH)
-            clEnqueueNDRangeKernel(queue, p->kernels[i], c->rank, 0, size, group, waits, waits ? &gate : 0, 0);
+            clEnqueueNDRangeKernel(queue, p->kernels[i], c->rank, 0, size, group,
+                                   waits, waits ? &gate : 0, 0);
         else if (c->kind == CLB_FILL)
             clEnqueueFillBuffer(queue, p->buffers[c->target].memory, "", 1, 0, size[0], 0, 0, 0);
         waits = 0;
@@ -39,7 +40,8 @@ void bare(clb_pipeline *p, cl_command_queue queue, cl_event gate) {
 IN_PYTHON = """import sys, numpy as np, clbridge as cb
 queue = cb.default_queue()
 session = cb.Session(queue, sys.argv[1], provider="opencl")
-spec = cb.PreprocessSpec.from_model(session, channels="bgr", scale=1, fit="letterbox", align="top-left")
+fields = {"channels": "bgr", "scale": 1, "fit": "letterbox", "align": "top-left"}
+spec = cb.PreprocessSpec.from_model(session, **fields)
 fmt = cb.FrameFormat("nv12", 512, 512, matrix="bt601", range="limited")
 pipeline = cb.Pipeline(session, spec, task="detect", head="yolox", score=0.4)
 (found,) = pipeline(cb.from_dlpack(queue, np.fromfile(sys.argv[2], "u1")), fmt).get()
@@ -56,7 +58,7 @@ def compiled(data, name, target):
 
 
 def astronaut(data):
-    return frames.tight("nv12", frames.encoded(frames.photo(data, "astronaut.png"), name="nv12"))
+    return frames.tight("nv12", frames.encoded(frames.photo(data, "astronaut"), name="nv12"))
 
 
 @pytest.mark.parametrize("name", MODELS)

@@ -50,7 +50,9 @@ def test_neighbouring_levels_of_16_bits(copied, name):
 )
 def test_other_colour_spaces(copied, mode, name):
     picture = Image.fromarray(RGB)
-    (picture.quantize() if mode == "PA" else picture).convert(mode).save(name)
+    (picture.quantize() if mode == "PA" else picture).convert(mode).save(
+        name, compression="tiff_lzw"
+    )
     assert_allclose(png(copied(name)).astype(int), RGB, atol=24 if mode == "LAB" else 3)
 
 

@@ -129,7 +129,7 @@ KINDS = {
     "one axis": lambda g: g.conv(g.picture(3, 17, 21), 17, 11, (5,), strides=[2], pads=[4, 1]),
     "three axes": lambda g: g.conv(g.picture(1, 16, 3, 3, 4), 16, 8, (2, 2, 2), pads=[1, 0, 1] * 2),
     "transposed": lambda g: g.conv(
-        g.picture(1, 16, 4, 3), 16, 4, (4, 3), "ConvTranspose", strides=[2, 2], pads=[1] * 4
+        g.picture(1, 16, 4, 3), 16, 3, (4, 4), "ConvTranspose", strides=[2, 2], pads=[1] * 4
     ),
     "two activations": _activations,
     "gemm": lambda g: g.node(

@@ -258,7 +258,7 @@ def test_real_detectors(queue, data, tmp_path, file, head, fields):
     host = Host(queue, compile_pipeline(pipeline, tmp_path, frames.format_of("nv12", 64, 64)))
     weights = (tmp_path / "net.weights").stat().st_size
     assert weights <= 1.1 * (data / "models" / f"{file}.onnx").stat().st_size
-    for picture in (photo := frames.photo(data, "astronaut.png"), photo[:400, 50:350]):
+    for picture in (photo := frames.photo(data, "astronaut"), photo[:400, 50:350]):
         buffer = buffer_of(queue, frames.tight("nv12", frames.encoded(picture, name="nv12")))
         fmt = cb.FrameFormat("nv12", *picture.shape[1::-1], matrix="bt601", range="limited")
         got, expected = host(buffer, fmt), pipeline(buffer, fmt)
