@@ -101,6 +101,10 @@ def _check_flags(options: argparse.Namespace) -> None:
     task_flags.check(options)
     if options.output_format and options.task != "image":
         raise ValueError("--output-format is for --task image.")
+    if options.output_format:
+        choice("--output-format", options.output_format, ALIASES)
+    if options.device and not options.sample:
+        raise ValueError("--device is for --sample. The code itself serves every device.")
     for_frames = options.task or options.sample or options.input or options.tensor
     for_frames = for_frames or spec_flags.given_spec_flags(options)
     if not options.format and (for_frames or spec_flags.describes_a_frame(options)):
@@ -113,14 +117,16 @@ def _check_flags(options: argparse.Namespace) -> None:
 
 
 def _value(text: str) -> Any:
-    if text.endswith(".npy"):
-        return np.load(text)
     try:
+        if text.endswith(".npy"):
+            return np.load(text)
         words = {"true": "1", "false": "0"}
         parts = [words.get(part.lower(), part) for part in text.split(",")]
         values = [int(part) if part.lstrip("-").isdecimal() else float(part) for part in parts]
-    except ValueError:
-        raise ValueError(f"--constant takes numbers or a .npy file, got {text!r}.") from None
+    except (ValueError, OSError, EOFError):
+        raise ValueError(
+            f"--constant {text!r} is neither numbers nor a readable .npy file."
+        ) from None
     return values if values[1:] else values[0]
 
 

@@ -67,7 +67,7 @@ struct clb_pipeline {
     region *regions;
     char *states; /* Of the slots. */
     double *numbers;
-    int is_loaded, clears_status;
+    int is_loaded, resets, clears_status;
     cl_event last, report; /* The latest run, and the earliest whose status has not been seen. */
     volatile cl_int status;
     char message[4096];
@@ -819,6 +819,10 @@ static int describe_frame(clb_pipeline *p, const clb_slot *slot, const clb_frame
     clb_frame f = *frame;
     if (!f.width && !f.height) {
         const int is_result = slot->role == CLB_OUTPUT;
+        if (is_result && p->tables->result_width < 0
+            && p->states[clb_find(p->model, "frame") - p->model->slots] == UNBOUND)
+            return fail(p, CLB_ERROR_ARGUMENT, "The size of '%s' follows that of 'frame'. Bind "
+                        "'frame' first, or give the size.", name);
         f.width = is_result ? (int)size_of(numbers, p->tables->result_width) : format->width;
         f.height = is_result ? (int)size_of(numbers, p->tables->result_height) : format->height;
     }
@@ -957,9 +961,7 @@ int clb_set(clb_pipeline *p, const char *name, double value)
 int clb_reset(clb_pipeline *p)
 {
     TRY(usable(p));
-    for (int i = 0; i < p->model->slot_count; i++)
-        if (p->model->slots[i].role == CLB_STATE && p->states[i] == BOUND)
-            p->states[i] = TO_BE_ZEROED;
+    p->resets = 1;
     return 0;
 }
 
@@ -1051,7 +1053,7 @@ static int run(clb_pipeline *p, chain *c)
     for (int i = 0; i < p->model->slot_count; i++) {
         const clb_port *port = p->tables->ports + i;
         const size_t size = p->model->slots[i].size;
-        if (p->states[i] == TO_BE_ZEROED) {
+        if (p->states[i] == TO_BE_ZEROED || (p->resets && p->model->slots[i].role == CLB_STATE)) {
             TRY(fill(p, c, port->buffer, 0, (size_t)p->numbers[port->number], size));
             p->states[i] = BOUND;
         }
@@ -1065,7 +1067,7 @@ static int run(clb_pipeline *p, chain *c)
         TRY(chained(p, c, clEnqueueReadBuffer(c->queue, p->buffers[plan->status].memory, CL_FALSE, 0,
                                               sizeof(cl_int), (void *)&p->status, AFTER(c)),
                     "reading the status"));
-    p->clears_status = 0;
+    p->resets = p->clears_status = 0;
     return 0;
 }
 

@@ -117,7 +117,7 @@ CLB_API int clb_enqueue(clb_pipeline *pipeline, cl_command_queue queue, cl_uint 
 /* Waits for all runs, and reports a fault that clb_enqueue has not. */
 CLB_API int clb_check(clb_pipeline *pipeline);
 
-/* The next run starts from a state of zeros, as the first does. */
+/* The next run starts by setting the states that are bound then to zeros. */
 CLB_API int clb_reset(clb_pipeline *pipeline);
 
 /* The size of "image" for this frame, whose planes are not looked at. */

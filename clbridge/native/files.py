@@ -23,6 +23,10 @@ _TAKEN = re.compile(
     r"|delete|do|double|else|enum|export|extern|false|float|for|friend|goto|if|inline|int|long|main"
     r"|namespace|new|not|operator|or|private|public|register|return|short|signed|sizeof|static"
     r"|struct|switch|template|this|throw|true|try|typedef|union|unsigned|using|virtual|void|while"
+    r"|asm|mutable|nullptr|protected|restrict|typename|volatile|xor"
+    # A header with one of these names would hide the C library's.
+    r"|(?i:assert|ctype|errno|features|limits|malloc|math|memory|signal|std(arg|def|int|io|lib)"
+    r"|strings?|time|wchar|windows)"
 )
 
 
@@ -32,8 +36,8 @@ def paths_of(target: str | os.PathLike[str]) -> list[Path]:
     name = path.name
     if not re.fullmatch(r"[A-Za-z][A-Za-z0-9_]*", name) or _TAKEN.fullmatch(name):
         raise ValueError(
-            f"{name!r} cannot name the model in C. Pass a folder and a name without a suffix, such "
-            "as out/detector."
+            f"{name!r} cannot name the model in C. Use letters, digits and underscores, as in "
+            "out/detector, and no name that C or its library has taken."
         )
     if os.fspath(target).endswith(("/", os.sep)):
         raise ValueError(

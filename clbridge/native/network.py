@@ -59,8 +59,9 @@ class Network:
         array = np.asarray(value)
         if shape is not None and not array.ndim:
             array = np.full(shape, array)
-        cast = array.astype(info.dtype)
-        if not admits(info.shape, cast.shape) or (cast.dtype.kind != "f" and (cast != array).any()):
+        cast = array.astype(info.dtype) if array.dtype.kind in "biuf" else None
+        exact = cast is not None and (cast.dtype.kind == "f" or (cast == array).all())
+        if cast is None or not (exact and admits(info.shape, cast.shape)):
             raise ValueError(f"The input {name!r} is {info}, which cannot hold that constant.")
         return cast
 
@@ -85,10 +86,11 @@ class Network:
     def _layouts(self) -> dict[str, Layout]:
         layouts = {}
         for name, info in self.inputs.items():
-            if (shape := fixed(info.shape)) is None:
+            if (shape := fixed(info.shape)) is None or 0 in shape:
+                free = [f"--dim {d}=N, or " for d in info.shape or () if isinstance(d, str)]
                 raise ValueError(
-                    f"The input {name!r} is {info}, but compiled code needs a fixed shape. Pass "
-                    "--dim NAME=N, or --shape INPUT=1x512."
+                    f"The input {name!r} is {info}, but compiled code needs a fixed shape that is "
+                    f"not empty. Pass {''.join(free[:1])}--shape {name}=AxB with each length."
                 )
             layouts[name] = new_layout(shape, info.dtype)
         return layouts
@@ -102,7 +104,7 @@ class Network:
             name = min(need.args)
             raise BridgeError(
                 f"The value of the input {name!r} decides a shape or a branch, so compiled code "
-                f"has to know it. Pass --constant {name}=VALUE, or use --stages."
+                f"has to know it. Pass --constant {name}=VALUE."
             ) from None
 
     def prepare(self, steps: Steps) -> tuple[dict[str, Ref], dict[str, Ref]]:
@@ -117,8 +119,9 @@ class Network:
             raise BridgeError(
                 f"The model needs the host, which compiled code never waits for. "
                 f"{' '.join(reasons[:_LISTED])}{rest} With --stages, you get the kernels before "
-                "and after the model, and run the model itself with ONNX Runtime."
+                "and after a model that takes whole frames, and run the model with ONNX Runtime."
             )
+        self._check_outputs({r.name: r.ref.shape for r in found.results})
         self._plan, self._faults = compiler.plan(found, {})
         slots = {name: ref.slot for name, ref in found.inputs.items()}
         inputs = {
@@ -163,11 +166,18 @@ class Network:
         known = {r.name: r.ref.shape for r in self._graph().results if r.final}
         if known.keys() != self.signature.outputs.keys():
             known = self._inferred() | known
+        self._check_outputs(known)
         known |= self._shapes
         return {
             name: TensorInfo(name, known.get(name, info.shape), info.dtype)
             for name, info in self.signature.outputs.items()
         }
+
+    def _check_outputs(self, known: Mapping[str, Shape]) -> None:
+        for name, info in self.signature.outputs.items():
+            real = TensorInfo(name, known.get(name, info.shape), info.dtype)
+            if name in self._shapes and not admits(real.shape, self._shapes[name]):
+                raise ValueError(f"The output {name!r} is {real}. Leave its --shape out.")
 
     def _inferred(self) -> dict[str, Shape]:
         proto, layouts = read_proto(self._source, weights=False), self._layouts()

@@ -59,9 +59,10 @@ def compile_to_c(
         every = (_whole(card, network, pictures) for card in CARDS)
         models = {name: [x for x in every if x.checks or not x.profile.matrix_unit]}
     elif pictures is None or pictures.task.tiling(pictures.spec) is not None or network.links:
+        cause = "cannot have --state" if network.links else "cannot have --tile"
         raise ValueError(
-            "--stages gives the kernels on either side of one run, so it needs --format, and "
-            "cannot have --tile or --state. Your own code would cut the tiles or keep the state."
+            "--stages gives only the kernels between a frame and one run of a model, so it "
+            f"{cause if pictures else 'needs --format'}. Your own code runs the model."
         )
     else:
         cards = [card for card in CARDS if not card.vendor_id]

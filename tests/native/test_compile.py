@@ -87,9 +87,12 @@ def test_it_is_cpp_too_and_versions_do_not_mix(compiled):
 @pytest.mark.parametrize(
     ("network", "flags", "cause"),
     [
-        (FREE, "", "needs a fixed shape. Pass --dim"),
+        (FREE, "", "Pass --dim N=N, or --shape x="),
         (FREE, "--dim N=2", "--constant to=VALUE"),
         (FREE, "--dim N=2 --constant to=1.5", "cannot hold that constant"),
+        (FREE, f"--dim N=2 --constant to={10**30}", "cannot hold that constant"),
+        (FREE, "--dim N=2 --constant to=8 --shape y=7", "'y' is float32[8]"),
+        (small_models.DETECTOR, "--stages --task detect --format rgb --shape boxes=1x9x4", "Leave"),
         (FREE, "--shape x=2x5", "its shape cannot be [2, 5]"),
         (FREE, "--dim N=2 --constant to=8 --state x=y", "A compiled state cannot change"),
         (FREE, "--stages", "it needs --format"),
@@ -108,7 +111,7 @@ def test_refusals(compiled, network, flags, cause):
     compiled(network, flags, refused=cause)
 
 
-@pytest.mark.parametrize("name", ["a-b", "net.c", "clbridge", "int"])
+@pytest.mark.parametrize("name", ["a-b", "net.c", "clbridge", "int", "string"])
 def test_a_name_must_suit_c(compiled, name):
     compiled(FREE, name=name, refused="cannot name the model in C")
 

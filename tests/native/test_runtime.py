@@ -67,6 +67,8 @@ def test_wrong_frames(queue, compiled):
     host = Host(queue, compiled(small_models.enlarger(), flags))
     fmt = frames.format_of("nv12", 10, 6)
     buffer = buffer_of(queue, noise(0, fmt.nbytes))
+    with refuses("Bind 'frame' first"):
+        host.bind_frame("image", c_host.Frame())
     for change, cause in [
         ({"width": 0, "height": 0}, "is 0x0. Give it a width"),
         ({"width": 20000}, "over 32,768 pixels a side"),
@@ -166,6 +168,9 @@ def test_a_state_never_keeps_a_failed_run(queue, compiled):
     host.bind("h0", own := buffer_of(queue, 10 * VALUES))
     assert_array_equal(host(inputs=GOOD)["y"], 11 * VALUES)
     assert_array_equal(contents(queue, own, "f"), 11 * VALUES)
+    host.call("reset")
+    host.bind("h0", own)
+    assert_array_equal(host(inputs=GOOD)["y"], VALUES)
 
 
 def product():
