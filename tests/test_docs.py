@@ -279,9 +279,15 @@ def test_commands(command, no_children, folder, code, request):
     Path("labels.txt").write_text("thing\n" * 80)
     onnx.save(DEPTH, "depth.onnx")
     named = onnx.load("model.onnx")
+    in_pixels = onnx.numpy_helper.from_array(np.float32([300] * 4 + [1] * 80)[:, None], "sizes")
+    named.graph.initializer.append(in_pixels)
+    named.graph.node[-1].output[0] = "shares"
+    named.graph.node.append(onnx.helper.make_node("Mul", ["shares", "sizes"], ["scores"]))
     names = dict(enumerate(["person", "bicycle", *["thing"] * 78]))
     onnx.helper.set_model_props(named, {"names": str(names)})
     onnx.save(named, "yolo11n.onnx")
+    del named.metadata_props[:]
+    onnx.save(named, "model.onnx")
     for words in commands_in(code):
         for name in words[1:2] if words[0] != "export" else []:
             if name.endswith(".onnx") and not Path(name).exists():

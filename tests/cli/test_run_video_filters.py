@@ -48,10 +48,11 @@ def pictures_of(records):
 
 
 @pytest.mark.sweep(sample=1)
-@pytest.mark.parametrize("transfer", ["smpte2084", "arib-std-b67"])
-def test_hdr_is_tone_mapped_for_a_classifier(run, transfer):
+@pytest.mark.parametrize(("transfer", "nits"), [("smpte2084", 203), ("arib-std-b67", 1000)])
+def test_hdr_is_tone_mapped_for_a_classifier(run, transfer, nits):
+    """PQ's level is that of white paper. HLG's is the peak of the display that it is made for."""
     colour = np.full((32, 32, 3), (190, 70, 60), np.uint8)
-    to_hdr = f"zscale=tin=bt709:pin=bt709:t={transfer}:p=bt2020:m=bt2020nc:r=tv:npl=203"
+    to_hdr = f"zscale=tin=bt709:pin=bt709:t={transfer}:p=bt2020:m=bt2020nc:r=tv:npl={nits}"
     tags = f"-color_trc {transfer} -color_primaries bt2020 -colorspace bt2020nc"
     ffmpeg([colour] * 2, f"-vf format=gbrp,{to_hdr},format=yuv420p10le {tags} -c:v ffv1 a.mkv")
     scores = {e["index"]: e["score"] for e in run(MEANS, "a.mkv", task="classify")[0]["top"]}
