@@ -186,8 +186,7 @@ class Detect(Task):
                     "The last value of each box looks like an angle, as for oriented boxes (OBB). "
                     f"{_EXTRA_VALUES['obb']} If it is a class's score, pass head='yolov8'."
                 )
-        count = None if given.classes else given.first_class + given.scores.shape[2]
-        if wanted := self.observer.classes(count, head):
+        if wanted := self.observer.classes(given.class_count, head):
             arguments["classes"] = wanted
         return _Decoding(head, arguments, given, bool(values) and not self._head)
 
