@@ -52,6 +52,21 @@ class UseDefinition(Exception):
 class NeedsValue(Exception):
     """A rule needs the contents of a tensor that is on the device."""
 
+    def __init__(self, value: View) -> None:
+        super().__init__()
+        self.value = value
+
+
+class NeedsCount(Exception):
+    """The data decide the size of a node's result, so a later stage has to finish the node.
+
+    That stage calls the rule ``rest`` with ``inputs``. The first of those is the size.
+    """
+
+    def __init__(self, rest: Callable[..., View], inputs: Sequence[View]) -> None:
+        super().__init__()
+        self.rest, self.inputs = rest, inputs
+
 
 class Builder:
     def __init__(self, target: Target, memo: dict[Any, Any]) -> None:
@@ -181,8 +196,12 @@ class Builder:
             op = "floor_at" if op == "max" else "cap_at"
         return self._elementwise(out, op, inputs)
 
+    def plus(self, x: View, *terms: View | None) -> View:
+        """Add the terms that are present."""
+        return functools.reduce(functools.partial(self.map, "add"), filter(None, terms), x)
+
     def within(self, x: View, low: int, high: int, complaint: str, outside: bool = False) -> View:
-        """Return integers that must lie in ``low..high``, or ``outside`` it.
+        """Return values that must lie in ``low..high``, or ``outside`` it.
 
         If any does not, the node is said to do the ``complaint``, such as "divides by zero".
         """

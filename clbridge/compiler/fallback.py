@@ -167,8 +167,9 @@ class Pieces:
             if reason and all(name in values or name in made for name in node.needs()):
                 chosen[node] = reason
                 made.update(node.outputs)
-        if not chosen:
-            return None, chosen
+        # ONNX Runtime could not finish a node that kernels have begun, so that comes first.
+        if not chosen or any(node.rest for node in left):
+            return None, {}
         given = (values.get(name) for node in left for name in node.needs())
         key = (
             *left,

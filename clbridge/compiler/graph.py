@@ -2,8 +2,9 @@
 
 from __future__ import annotations
 
+import collections
 import functools
-from collections.abc import Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
@@ -37,6 +38,8 @@ class OnnxNode:
     originals: tuple[ir.Node, ...] = ()
     #: Other nodes whose products are computed in one launch with this one's.
     siblings: tuple[OnnxNode, ...] = ()
+    #: If an earlier stage has begun the node, the rule that finishes it.
+    rest: Callable[..., View] | None = None
 
     def get(self, attribute: str, default: Any = None) -> Any:
         return self.attributes.get(attribute, default)
@@ -88,6 +91,11 @@ def dtype_of(code: int) -> DType:
     return ir.DataType(code).numpy()
 
 
+def identity(source: str, target: str, opset: int) -> OnnxNode:
+    original = ir.node("Identity", [ir.Value(name=source)], outputs=[ir.Value(name=target)])
+    return OnnxNode("", "Identity", opset, (source,), (target,), originals=(original,))
+
+
 def plain(message: object) -> str:
     """Another library's message, which may quote the model, with control characters escaped."""
     return "".join(c if c.isprintable() else repr(c)[1:-1] for c in str(message))
@@ -115,8 +123,9 @@ def load(source: Path | bytes, dims: Mapping[str, int] | None) -> Model:
         _make_dense(proto.graph)
         model = ir.serde.deserialize_model(proto)
         if model.functions:
-            InlinePass()(model)
+            _inline(model)
         model.graph.sort()
+        _rename_in_branches(model.graph)
     except Exception as error:  # onnx-ir raises several kinds.
         raise _invalid(plain(error.__cause__ or error)) from error
     signature = _signature(proto.graph, checked_dims(dims, symbols_of(proto)) if dims else {})
@@ -129,6 +138,36 @@ def load(source: Path | bytes, dims: Mapping[str, int] | None) -> Model:
 
 def _invalid(problem: str) -> BridgeError:
     return BridgeError(f"The model is not valid ONNX: {problem.rstrip('.')}. Export it again.")
+
+
+def _inline(model: ir.Model) -> None:
+    """Give each call's nodes new names first. onnx-ir would try those of all earlier calls."""
+    calls: collections.Counter[ir.Function] = collections.Counter()
+    names: dict[ir.Node | ir.Value, str] = {}
+
+    def rename(function: ir.Function) -> bool:
+        calls[function] += 1
+        for node in function.all_nodes():
+            own: list[ir.Node | ir.Value] = [node, *(x for x in node.outputs if x.name)]
+            for named in own:
+                name = names.setdefault(named, named.name or "node")
+                named.name = f"{name}_{calls[function]}" if calls[function] > 1 else name
+        return True
+
+    InlinePass(rename)(model)
+
+
+def _rename_in_branches(graph: ir.Graph) -> None:
+    """Give each value a name of its own, so that a branch's nodes can join the main graph's."""
+    if not (branches := list(graph.subgraphs())):
+        return
+    taken: set[str | None] = set()
+    for number, inner in enumerate([graph, *branches]):
+        made = (value for node in inner for value in node.outputs)
+        for value in dict.fromkeys([*inner.inputs, *inner.initializers.values(), *made]):
+            while number and value.name and value.name in taken:
+                value.name = f"{value.name}_{number}"
+            taken.add(value.name)
 
 
 def _make_dense(graph: onnx.GraphProto) -> None:

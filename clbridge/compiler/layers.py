@@ -15,7 +15,7 @@ from typing import Any, ClassVar, Literal, NamedTuple, Self
 from clbridge.compiler.expressions import FLOAT32, Expression, Instruction, loads, with_views
 from clbridge.compiler.graph import OnnxNode
 from clbridge.compiler.target import Target
-from clbridge.compiler.views import View
+from clbridge.compiler.views import Buffer, View
 from clbridge.plans.layout import DType, Shape
 
 
@@ -281,6 +281,8 @@ class Scatter(Layer):
     index: View
     indexing: Indexing
     reduction: Literal["none", "add", "mul", "max", "min"]
+    #: Whether the updates of different work items may fall on one element.
+    atomic: bool = False
 
     OPERANDS = ("x", "index")
     FUSABLE = False
@@ -333,11 +335,97 @@ class GridSample(Layer):
     size: Shape
     steps: Shape
     grid_step: int
-    padding: Literal["zeros", "border", "reflection"]
-    align_corners: bool
+    padding: str
+    units: str
 
     OPERANDS = ("x", "grid")
+    PADDINGS: ClassVar[tuple[str, ...]] = ("zeros", "border", "reflection")
+    UNITS: ClassVar[tuple[str, ...]] = ("edges", "centres", "pixels")
+
+    @property
+    def vectorised(self) -> bool:
+        """The first axis has the channels, which share a point of the grid."""
+        return self.x.strides[0] == 1 and self.x.shape[0] >= 4
+
+
+@dataclass(eq=False)
+class RoiAlign(Layer):
+    """Pools regions of ``x`` into bins. roi_align.cl describes the axes and the fields."""
+
+    x: View
+    rois: View
+    images: View
+    scale: float
+    #: The samples in a bin along each axis, or 0 for about one per pixel.
+    samples: int
+    centred: bool
+    largest: bool
+
+    OPERANDS = ("x", "rois", "images")
+
+
+@dataclass(eq=False)
+class Fold(Layer):
+    """Adds overlapping blocks up to a picture. fold.cl describes the axes and the fields."""
+
+    x: View
+    #: Its size counts the blocks.
+    stencil: Stencil
+    tap_steps: Shape
+    block_steps: Shape
+
+    OPERANDS = ("x",)
 
     @property
     def vectorised(self) -> bool:
         return False
+
+
+@dataclass(eq=False)
+class Compaction(Layer):
+    """Lists the places at which ``x`` is true. compact.cl describes the fields.
+
+    ``out`` repeats the list's first element for each block.
+    """
+
+    x: View
+    ends: View
+
+    OPERANDS = ("x", "ends")
+    FUSABLE = False
+    BLOCK: ClassVar[int] = 128
+
+    @property
+    def vectorised(self) -> bool:
+        return False
+
+
+@dataclass(eq=False)
+class Suppression(Layer):
+    """For each row of scores, the indices of the boxes that survive, and then -1."""
+
+    boxes: View
+    scores: View
+    iou: View
+    #: Whether a box is a centre and a size, and not two corners.
+    centred: bool
+
+    OPERANDS = ("boxes", "scores", "iou")
+    FUSABLE = False
+
+
+@dataclass(eq=False)
+class Loop(Layer):
+    """Runs the layers of ``body`` once for each of ``steps``. They write nothing but ``out``."""
+
+    body: list[Layer]
+    #: The body's buffers that stand for one step of a tensor, whose first axis has the steps.
+    moving: dict[Buffer, View]
+    steps: int
+
+    FUSABLE = False
+
+    def operands(self) -> list[View]:
+        """Also the body's own activations, as those must last through all the steps."""
+        used = (x for layer in self.body for x in (layer.out, *layer.reads()))
+        return [self.moving.get(x.buffer, x) for x in used]

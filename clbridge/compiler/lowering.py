@@ -8,7 +8,7 @@ from typing import Any
 
 from clbridge.compiler import methods
 from clbridge.compiler.builder import Builder
-from clbridge.compiler.layers import Layer, Product, Window
+from clbridge.compiler.layers import Layer, Loop, Product, Window
 from clbridge.compiler.methods.calls import Method
 from clbridge.compiler.passes.attention import recognise_attention
 from clbridge.compiler.passes.copies import remove_copies
@@ -25,6 +25,7 @@ from clbridge.plans.plan import Plan
 
 def optimise(target: Target, memo: dict[Any, Any], layers: list[Layer]) -> list[Layer]:
     """Run the passes that come before the choice of methods."""
+    layers = [x.replace(body=fuse(x.body)) if isinstance(x, Loop) else x for x in layers]
     layers = fuse(recognise_attention(Builder(target, memo), layers))
     choose_precision(Builder(target, memo), layers)
     layers = remove_copies(target, join_siblings(Builder(target, memo), layers))
@@ -40,6 +41,8 @@ def with_methods(
         if isinstance(layer, Product | Window):
             g.node = layer.node
             (chosen.get(layer) or methods.methods_for(target, layer)[0]).expand(g, layer)
+        elif isinstance(layer, Loop):
+            g.layers.append(layer.replace(body=with_methods(target, memo, layer.body, {})))
         else:
             g.layers.append(layer)
     # A method may have added copies, which their neighbours can often make.

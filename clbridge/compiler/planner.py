@@ -223,7 +223,8 @@ class Planner:
                 f"{listing} Replace those operators, or pass cpu_fallback=True."
             )
         self._left_to_cpu |= new
-        in_order = (node for node in self.compiler.first.nodes if node in self._left_to_cpu)
+        places = {node: place for place, node in enumerate(self.compiler.first.nodes)}
+        in_order = sorted(self._left_to_cpu, key=lambda node: places.get(node, len(places)))
         originals = (original for node in in_order for original in node.originals)
         self.cpu_nodes = tuple(Node(node.name or "", node.op_type) for node in originals)
         warnings.warn(

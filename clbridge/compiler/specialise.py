@@ -7,6 +7,7 @@ from __future__ import annotations
 
 import collections
 import contextlib
+import dataclasses
 from collections.abc import Mapping, MutableMapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any, TypeAlias
@@ -15,11 +16,12 @@ import numpy as np
 import onnx
 
 from clbridge.compiler import fallback
-from clbridge.compiler.builder import Builder, Declined, NeedsValue, UseDefinition
+from clbridge.compiler.builder import Builder, Declined, NeedsCount, NeedsValue, UseDefinition
 from clbridge.compiler.expressions import FLOAT16, STORED
-from clbridge.compiler.graph import Graph, Model, OnnxNode, definition
+from clbridge.compiler.graph import Graph, Model, OnnxNode, definition, identity
 from clbridge.compiler.halves import fits_in_half
 from clbridge.compiler.ops import RULES
+from clbridge.compiler.ops.movement import chosen_branch
 from clbridge.compiler.target import Target
 from clbridge.compiler.views import Buffer, View
 from clbridge.errors import BridgeError
@@ -81,7 +83,9 @@ class Specialiser(Builder):
         self._scope = scope = {**stage.known, **inputs}
         names = {x.buffer: name for name, x in inputs.items()}
         left: dict[OnnxNode, str | None] = {}
-        for node in stage.nodes:
+        pending = stage.nodes[::-1]
+        while pending:
+            node = pending.pop()
             if not all(name in scope for name in node.needs()):
                 left[node] = obstacle(node)
                 continue
@@ -89,17 +93,43 @@ class Specialiser(Builder):
                 self._visit(node)
             except Declined as reason:
                 left[node] = str(reason)
-            except NeedsValue as need:
-                (wanted,) = need.args
-                sources = self._sources(wanted.buffer)
-                small = all(b.size <= _SMALL and b.dtype.kind != "f" for b in sources)
-                if sources and (small or wanted.buffer in names):
-                    raise NeedsInputs(*(names[buffer] for buffer in sources)) from None
-                given = (x.buffer for name in node.needs() if (x := scope[name]))
-                left[node] = None if wanted.buffer in given else _DATA_DEPENDENT
+            except (NeedsCount, NeedsValue) as need:
+                self._scope = scope
+                if isinstance(need, NeedsValue):
+                    self._ask_for_inputs(need.value, names)
+                if (
+                    node.op_type == "If"
+                    and (condition := scope[node.inputs[0]])
+                    and condition.known
+                ):
+                    pending += reversed(self._open(node, chosen_branch(self, node, condition)))
+                elif isinstance(need, NeedsValue):
+                    given = (x.buffer for name in node.needs() if (x := scope[name]))
+                    left[node] = None if need.value.buffer in given else _DATA_DEPENDENT
+                elif node.op_type in RULES:
+                    held = {f"{node.outputs[0]} ({n})": x for n, x in enumerate(need.inputs)}
+                    scope.update(held)
+                    left[dataclasses.replace(node, inputs=tuple(held), rest=need.rest)] = None
+                else:
+                    left[node] = _DATA_DEPENDENT
             self._scope = scope
         self.node = None
         return scope, left
+
+    def _ask_for_inputs(self, wanted: View, names: Mapping[Buffer, str]) -> None:
+        """Raise ``NeedsInputs`` if the host had better read those, and work the value out."""
+        sources = self._sources(wanted.buffer)
+        small = all(b.size <= _SMALL and b.dtype.kind != "f" for b in sources)
+        if sources and (small or wanted.buffer in names):
+            raise NeedsInputs(*(names[buffer] for buffer in sources)) from None
+
+    def _open(self, node: OnnxNode, branch: Graph) -> list[OnnxNode]:
+        """The nodes that take the place of an If, so that a stage can end among them."""
+        self._scope.update(branch.constants)
+        if (key := (identity, branch)) not in self.memo:
+            ends = zip(branch.outputs, node.outputs, strict=True)
+            self.memo[key] = [identity(inner, outer, node.opset) for inner, outer in ends if outer]
+        return [*branch.nodes, *self.memo[key]]
 
     def _sources(self, buffer: Buffer) -> set[Buffer]:
         """Find the stage's inputs from which a buffer's contents are computed."""
@@ -144,7 +174,7 @@ class Specialiser(Builder):
         if outputs is None:
             try:
                 outputs = self._apply(node)
-            except Declined:
+            except (Declined, NeedsCount):
                 if not (outputs := known and self._fold(node)):
                     raise
             if steady and any(y and not y.known and self.folds(y.shape, given) for y in outputs):
@@ -169,7 +199,7 @@ class Specialiser(Builder):
         for x in inputs:
             if x and x.dtype not in STORED:
                 raise Declined(f"no kernel takes {x.dtype}")
-        if rule := RULES.get(node.op_type):
+        if rule := node.rest or RULES.get(node.op_type):
             with contextlib.suppress(UseDefinition):
                 outputs = rule(self, node, *inputs)
                 return [outputs] if isinstance(outputs, View) else outputs

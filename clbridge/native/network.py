@@ -114,6 +114,7 @@ class Network:
         found = self._graph()
         if found.left:
             reasons = [f"{node} needs it because {why}." for node, why in found.left.items() if why]
+            reasons += [f"{n} has a size that depends on the data." for n in found.left if n.rest]
             reasons = reasons or [f"{next(iter(found.left))} needs a value that a kernel computes."]
             rest = f" So do {len(reasons) - _LISTED} more." if reasons[_LISTED:] else ""
             raise BridgeError(

@@ -383,7 +383,7 @@ class _PlanWriter:
             offset = self._offset(given)
             given = Computed((offset,)) if isinstance(offset, Formula) else packer(kind)(offset)
         elif isinstance(given, Number):
-            given = Computed((variable(given.name),))
+            given = Computed((variable(given.name) * given.scale + given.added,))
         if isinstance(given, bytes):
             return self._tables.constant(kind, given)
         scalar = kind.rstrip("0123456789")

@@ -146,10 +146,11 @@ class _Binder:
             elif isinstance(argument, Computed):
                 raise TypeError("Only a C host can replay a plan that has formulas")
             elif kind := kernel.parameters[index].type:
-                name, added = argument if isinstance(argument, Address) else (argument.name, 0)
+                is_offset = isinstance(argument, Address)
+                name, scale, added = argument[0], 1 if is_offset else argument[1], argument[-1]
                 numbers += index, packer(kind)(added)
                 if isinstance(name, str) and name not in self._scratch:
-                    variables.append(Variable(index, kind, name, added))
+                    variables.append(Variable(index, kind, name, scale, added))
             elif not isinstance(slot := argument[0], str):
                 constants += index, self._upload(slot)
             elif slot in self._scratch:

@@ -50,6 +50,7 @@ def profile_of(device: cl.Device) -> Profile:
         capability=capability,
         vector_width=device.native_vector_width_float,
         doubles="cl_khr_fp64" in extensions,
+        long_atomics="cl_khr_int64_base_atomics" in extensions,
         exact_division=bool(device.single_fp_config & _EXACT_DIVISION),
         max_allocation=device.max_mem_alloc_size,
         global_memory=device.global_mem_size,

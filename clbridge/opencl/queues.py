@@ -26,6 +26,7 @@ _OUT_OF_ORDER = int(cl.command_queue_properties.OUT_OF_ORDER_EXEC_MODE_ENABLE)
 _ATTRIBUTE = "_clbridge"
 
 MAX_PLANS = 512
+_MOST_POLLED = 8
 
 # ``cl.enqueue_marker`` without its check for OpenCL 1.1, which is a quarter of the call.
 _enqueue_marker = getattr(cl._cl, "_enqueue_marker_with_wait_list", cl.enqueue_marker)
@@ -173,7 +174,12 @@ def hold(event: cl.Event, memory: object) -> None:
 
 
 def release_finished() -> None:
-    """Let go of the borrowed memory whose commands are over."""
+    """Let go of the borrowed memory whose commands are over.
+
+    It gives up after a few that are not, and the next call goes on from there. So a call stays
+    quick however many commands are waiting.
+    """
+    unfinished = 0
     for _ in range(len(held)) if held else ():
         try:
             entry = held.popleft()
@@ -181,6 +187,8 @@ def release_finished() -> None:
             return
         if entry[0].command_execution_status > _COMPLETE:
             held.append(entry)
+            if (unfinished := unfinished + 1) == _MOST_POLLED:
+                return
 
 
 class Lease:

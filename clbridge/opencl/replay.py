@@ -35,11 +35,12 @@ class KernelInstance:
 
 
 class Variable(NamedTuple):
-    """A kernel's argument that is a run-time number plus ``added``."""
+    """A kernel's argument that is a run-time number times ``scale``, plus ``added``."""
 
     parameter: int
     type: str
     name: str
+    scale: int
     added: int
 
 
@@ -143,10 +144,10 @@ def launch(
         # An empty tensor has None for its memory, which the oldest set_arg refuses.
         kernel._set_arg_multi((index, slots[slot]))
     if numbers:
-        for index, kind, name, added in bound.variables:
+        for index, kind, name, scale, added in bound.variables:
             if name in numbers:
                 instance.holder = None
-                kernel._set_arg_buf_multi((index, packer(kind)(numbers[name] + added)))
+                kernel._set_arg_buf_multi((index, packer(kind)(numbers[name] * scale + added)))
     named, grid, group, origin, _, layer = bound.launch
     event = cl.enqueue_nd_range_kernel(queue, kernel, grid, group, origin, wait)
     if tracing.listeners:

@@ -48,9 +48,14 @@ class Address(NamedTuple):
 
 
 class Number(NamedTuple):
-    """An integer that is known only at run time, such as the counter of a ``Repeat``."""
+    """An integer that is known only at run time, such as the counter of a ``Repeat``.
+
+    A kernel gets that integer times ``scale``, plus ``added``.
+    """
 
     name: str
+    scale: int = 1
+    added: int = 0
 
 
 class Computed(NamedTuple):

@@ -29,6 +29,8 @@ class Profile(NamedTuple):
     #: The floats in one of a CPU's vector registers.
     vector_width: int = 1
     doubles: bool = True
+    #: Whether it has atomic operations on 64 bits.
+    long_atomics: bool = False
     #: Whether division and square roots can be correctly rounded.
     exact_division: bool = True
     max_allocation: int = 2**31

@@ -67,6 +67,8 @@ class Recorder:
         #: The tensors that the commands have read and written so far.
         self.reads: dict[TensorRef, None] = {}
         self._writes: dict[TensorRef, None] = {}
+        #: The layer of a model that new launches belong to.
+        self.layer: LayerInfo | None = None
         self._commands: list[Command] = []
         self._scratch: list[TensorRef] = []
         self._results: list[TensorRef] = []
@@ -144,7 +146,6 @@ class Recorder:
         /,
         *,
         work: int = 0,
-        layer: LayerInfo | None = None,
         **given: Any,
     ) -> None:
         """Add a launch, unless ``grid`` is empty. The grid is rounded up to whole work groups.
@@ -165,7 +166,7 @@ class Recorder:
             if self._unflushed > MAX_SUBMITTED_WORK:
                 self._commands.append(Flush())
                 self._unflushed = work * math.prod(part)
-            self._commands.append(Launch(kernel, part, group, origin, arguments, layer))
+            self._commands.append(Launch(kernel, part, group, origin, arguments, self.layer))
 
     def pointer(self, value: Any, *, write: bool) -> Address | None:
         """Return the argument for a kernel's pointer or image, and note how it is used."""
@@ -257,6 +258,8 @@ def _getter(parameter: programs.Parameter, name: str, attribute: str) -> _Getter
 
     def offset(recorder: Recorder, given: Mapping[str, Any]) -> Argument:
         tensor = given[name]
+        if type(tensor.offset) is Number:
+            return tensor.offset
         if isinstance(tensor.data, Address | TensorRef):
             return Address(tensor.data.slot, tensor.offset)
         return pack(tensor.offset)

@@ -13,6 +13,7 @@ from clbridge.frames.geometry import Geometry, tensor_to_frame
 from clbridge.integers import ceil_div, round_up
 from clbridge.plans import cache
 from clbridge.plans.commands import Constant, Number
+from clbridge.plans.layout import DType, Shape
 from clbridge.plans.programs import Program
 from clbridge.plans.recorder import Recorder
 from clbridge.plans.references import ABSENT, TensorRef
@@ -42,6 +43,8 @@ class Rules(NamedTuple):
     wanted: tuple[int, ...] = ()
     #: In place of ``geometry``, what a kernel has made of it: for pixels, and for 0 to 1.
     places: tuple[TensorRef, TensorRef] | None = None
+    #: A tensor with one value, which takes the place of an ``iou`` below 1.
+    given_iou: TensorRef | None = None
 
 
 @dataclass(frozen=True)
@@ -65,8 +68,17 @@ class Candidates:
         return None if self.classes else self.first_class + self.scores.shape[2]
 
 
-def plan_suppression(recorder: Recorder, given: Candidates, rules: Rules) -> None:
-    """The results go to the slots ``out.boxes``, ``out.scores`` and so on."""
+def plan_suppression(
+    recorder: Recorder, given: Candidates, rules: Rules, indices: TensorRef | None = None
+) -> None:
+    """The results go to the slots ``out.boxes``, ``out.scores`` and so on.
+
+    If there is a tensor for the ``indices`` of the kept boxes, that is the only result.
+    """
+
+    def result(slot: str, shape: Shape, dtype: DType) -> TensorRef:
+        return recorder.scratch(shape, dtype) if indices else recorder.result(slot, shape, dtype)
+
     (batch, n, classes), limit = given.scores.shape, rules.limit
     if given.keypoints and given.keypoints.shape[3] < 2:
         raise ValueError(f"keypoints needs x and y on its last axis, got {given.keypoints.shape}")
@@ -89,12 +101,12 @@ def plan_suppression(recorder: Recorder, given: Candidates, rules: Rules) -> Non
         "place_stride": len(placed) > 1,
     }
     results: dict[str, Any] = {
-        "out_boxes": recorder.result("out.boxes", (batch, limit, 4), FLOAT32),
-        "out_scores": recorder.result("out.scores", (batch, limit), FLOAT32),
-        "out_classes": recorder.result("out.classes", (batch, limit), INT32),
-        "out_indices": recorder.result("out.indices", (batch, limit), INT32),
+        "out_boxes": result("out.boxes", (batch, limit, 4), FLOAT32),
+        "out_scores": result("out.scores", (batch, limit), FLOAT32),
+        "out_classes": result("out.classes", (batch, limit), INT32),
+        "out_indices": indices or result("out.indices", (batch, limit), INT32),
     }
-    count = recorder.result("out.count", (batch,), INT32)
+    count = result("out.count", (batch,), INT32)
 
     cpu, per_box = rules.cpu, classes if rules.multi_label else min(classes, 1)
     macros = {"LANES": 16 if cpu else 1, "RUN": _RUN if cpu else 1, **sorting.macros()}
@@ -132,6 +144,7 @@ def plan_suppression(recorder: Recorder, given: Candidates, rules: Rules) -> Non
     shared |= {
         "labels": given.classes or ABSENT,
         "iou": rules.iou,
+        "given_iou": rules.given_iou or ABSENT,
         "per_class": rules.per_class,
         "kept": recorder.scratch((batch, 5, room), FLOAT32),
         "room": room,

@@ -1,4 +1,4 @@
-// GridSample, in up to three dimensions.
+// GridSample, in up to three dimensions. Axis 0 has the channels if there is more than one lane.
 //
 // TAPS        on each axis: 1 for nearest, 2 for linear, 4 for cubic
 // DIMENSIONS  how many coordinates a point of the grid has
@@ -6,6 +6,8 @@
 #include "ops/outputs.cl"
 
 enum { ZEROS, BORDER, REFLECTION };
+// Whether -1 and 1 are the picture's edges or its outermost centres, or a coordinate is in pixels.
+enum { EDGES, CENTRES, PIXELS };
 
 // The pixel that stands for pixel `i`, or -1 if it counts as zero.
 INLINE int padded(int i, int size, int padding, int align_corners)
@@ -28,16 +30,19 @@ INLINE VALUE tap_weight(VALUE distance)
 
 // `size` and `steps` are the input's along x, y and z. A point's coordinates lie `grid_step` apart.
 KERNEL void grid_sample(TENSOR(x), int4 size, int4 steps, TENSOR(grid), int grid_step, int padding,
-                        int align_corners, OUTPUTS)
+                        int units, OUTPUTS)
 {
+    const int align_corners = units == CENTRES;
     const int sizes[] = {size.x, size.y, size.z}, strides[] = {steps.x, steps.y, steps.z};
     FOR_EACH_OUTPUT(i, at, count) {
         int pixels[DIMENSIONS][TAPS], corners = 1;
-        VALUE weights[DIMENSIONS][TAPS], sum = 0;
+        VALUE weights[DIMENSIONS][TAPS];
+        values sum = 0;
         for (int axis = 0; axis < DIMENSIONS; axis++, corners *= TAPS) {
-            const VALUE unit = READ(grid, OFFSET(grid, i, at) + axis * grid_step) + 1;
-            const VALUE free =
-                align_corners ? unit / 2 * (sizes[axis] - 1) : (unit * sizes[axis] - 1) / 2;
+            const VALUE given = READ(grid, OFFSET(grid, i, at) + axis * grid_step);
+            const VALUE free = units == PIXELS ? given
+                               : align_corners ? (given + 1) / 2 * (sizes[axis] - 1)
+                                               : ((given + 1) * sizes[axis] - 1) / 2;
             const VALUE place = fmin(fmax(free, (VALUE)-1e9f), (VALUE)1e9f);
             const VALUE whole = TAPS == 1 ? rint(place) : floor(place);
             for (int tap = 0; tap < TAPS; tap++) {
@@ -56,8 +61,8 @@ KERNEL void grid_sample(TENSOR(x), int4 size, int4 steps, TENSOR(grid), int grid
                 weight *= weights[axis][rest % TAPS];
             }
             if (inside)
-                sum += READ(x, from) * weight;
+                sum += LOAD(x, from, x_strides.s0, count) * weight;
         }
-        FINISH(sum, i, at, 1);
+        FINISH(sum, i, at, count);
     }
 }

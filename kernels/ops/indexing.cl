@@ -6,6 +6,7 @@
 //
 // REDUCTION  how a scatter combines: 0 replaces, 1 adds, 2 multiplies, 3 and 4 keep the larger or
 //            the smaller value
+// ATOMIC_BYTES  the size of an element if work items may update the same one, and otherwise 0
 
 #include "ops/outputs.cl"
 
@@ -55,7 +56,39 @@ KERNEL void gather(TENSOR(x), INDICES, OUTPUTS)
 
 #else
 
-// A work item applies `n` updates in turn. They are all those that could fall on the same element.
+INLINE VALUE updated(VALUE old, VALUE update)
+{
+    return REDUCTION == 1   ? old + update
+           : REDUCTION == 2 ? old * update
+           : REDUCTION == 3 ? (LARGER(old, update) ? old : update)
+           : REDUCTION == 4 ? (SMALLER(old, update) ? old : update)
+                            : update;
+}
+
+#if ATOMIC_BYTES == 8
+#pragma OPENCL EXTENSION cl_khr_int64_base_atomics : enable
+#define BITS ulong
+#define EXCHANGE atom_xchg
+#else
+#define BITS uint
+#define EXCHANGE atomic_xchg
+#endif
+
+#if ATOMIC_BYTES
+// Takes the element out, and puts the result back. What another work item has put there meanwhile
+// is the next update. Unlike with compare-and-swap, no work is repeated when many items collide.
+INLINE void update_atomically(volatile global BITS *element, VALUE update)
+{
+    const VALUE neutral = REDUCTION == 3 ? LOWEST : REDUCTION == 4 ? HIGHEST : REDUCTION == 2;
+    const BITS empty = JOIN(as_, BITS)(neutral);
+    for (BITS next = JOIN(as_, BITS)(update); next != empty;) {
+        const VALUE old = JOIN(as_, VALUE)(EXCHANGE(element, empty));
+        next = EXCHANGE(element, JOIN(as_, BITS)(updated(old, JOIN(as_, VALUE)(next))));
+    }
+}
+#endif
+
+// A work item applies `n` updates in turn.
 KERNEL void scatter(TENSOR(x), int n, int x_step, int next_index, INDICES, OUTPUTS)
 {
     FOR_EACH_OUTPUT(i, at, count) {
@@ -63,13 +96,11 @@ KERNEL void scatter(TENSOR(x), int n, int x_step, int next_index, INDICES, OUTPU
             if (LOCATE(OFFSET(index, i, at) + k * next_index, &place)) {
                 place += OFFSET(out, i, at);
                 const VALUE update = READ(x, OFFSET(x, i, at) + k * x_step);
-                const VALUE old = REDUCTION ? READ(out, place) : update;
-                STORE(out, place, 0, 1,
-                      REDUCTION == 1   ? old + update
-                      : REDUCTION == 2 ? old * update
-                      : REDUCTION == 3 ? (LARGER(old, update) ? old : update)
-                      : REDUCTION == 4 ? (SMALLER(old, update) ? old : update)
-                                       : update);
+#if ATOMIC_BYTES
+                update_atomically(FIRST(BITS, out) + place, update);
+#else
+                STORE(out, place, 0, 1, updated(REDUCTION ? READ(out, place) : update, update));
+#endif
             }
         }
     }

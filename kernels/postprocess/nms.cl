@@ -67,12 +67,13 @@ INLINE void keep(candidate c, kept_boxes k, results r, int row)
 // The candidates, the rules, and the memory for the boxes that are kept.
 #define SUPPRESSION                                                                  \
     VIEW(boxes), int format, VIEW(labels), int classes, int first_class, float iou,  \
-    int per_class, global ulong *keys, long capacity, global uint *counts,           \
-    global float *kept, int room
+    INPUT(given_iou), int per_class, global ulong *keys, long capacity,              \
+    global uint *counts, global float *kept, int room
 
 #define OPEN_SUPPRESSION(k)                                                          \
     OPEN_VIEW(boxes);                                                                \
     OPEN_VIEW(labels);                                                               \
+    iou = given_iou_data ? *FIRST(const float, given_iou) : iou;                     \
     keys += image * capacity;                                                        \
     kept += 5L * room * image;                                                       \
     const kept_boxes k = {kept, kept + room, kept + 2L * room, kept + 3L * room,     \

@@ -239,12 +239,12 @@ def test_names_are_plain_text_in_messages(queue, graph, at, cpu_fallback):
 
 
 def test_names_that_are_not_utf_8(queue):
-    graph = "(float[4] x) => (int64[1, K] y) { HELD = Add(x, x)  [NODE] y = NonZero(HELD) }"
+    graph = "(float[4] x) => (float[K] y) { HELD = Add(x, x)  [NODE] y = Unique(HELD) }"
     whole = model(graph).SerializeToString()
     session = native(queue, whole.replace(b"NODE", b"\xb2\xe3_1"), cpu_fallback=True)
-    assert lists(session.run(VALUES)) == {"y": [[0, 2, 3]]}
-    for name in (b"HELD", b"Zero"):
-        with pytest.raises(cb.BridgeError, match=r"Non.* node 'NODE'"):
+    assert lists(session.run(VALUES)) == {"y": [0, 2, 6, 8]}
+    for name in (b"HELD", b"ique"):
+        with pytest.raises(cb.BridgeError, match=r"Un.* node 'NODE'"):
             native(queue, whole.replace(name, b"\xb2\xe3_1"), cpu_fallback=True)
 
 

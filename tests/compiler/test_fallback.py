@@ -14,7 +14,6 @@ from clbridge.bridge.plan import TransferPlan
 from clbridge.compiler import planner
 from clbridge.opencl import drivers
 from clbridge.opencl.queues import info_of
-from tests.support import boxes as oracle
 from tests.support.memory import F, buffer_of, contents, late_fill, tensor_of
 from tests.support.models import model
 from tests.support.native import (
@@ -28,21 +27,12 @@ from tests.support.native import (
 
 pytestmark = pytest.mark.filterwarnings("ignore:The opencl provider leaves")
 
-FIND = """(float[N] x) => (int64[1, K] y) {
-    s = Add(x, x)  [find] at = NonZero(s)  y = Add(at, at) }"""
-BOXES, SCORES = oracle.scene(0, 1, 20, 2)
+FIND = """(float[N] x) => (float[K] y) {
+    s = Add(x, x)  [find] at = Unique(s)  y = Add(at, at) }"""
 
 #: A graph, its inputs, the operators that are left to the CPU, and the pieces that they make.
 CASES = {
-    "NonZero": (FIND, {"x": VALUES}, ["NonZero"], 1),
-    "NonMaxSuppression": (
-        """(float[1, N, 4] boxes, float[1, 2, N] scores) => (int64[K, 3] y)
-        <int64[1] most = {5}, float[1] iou = {0.5}> {
-        kept = NonMaxSuppression(boxes, scores, most, iou)  y = Add(kept, kept) }""",
-        {"boxes": BOXES, "scores": SCORES.transpose(0, 2, 1)},
-        ["NonMaxSuppression"],
-        1,
-    ),
+    "Unique": (FIND, {"x": VALUES}, ["Unique"], 1),
     "Loop": (
         """(float[4] x, int64 n) => (float[4] y, float[T, 4] steps) <float[4] w = {1, 2, 3, 4}> {
         s = Add(x, x)
@@ -82,17 +72,17 @@ CASES = {
         1,
     ),
     "side by side": (
-        """(float[4] x) => (int64[1, K] y) {
-        a = NonZero(x)  s = Add(x, x)  b = NonZero(s)  y = Add(a, b) }""",
+        """(float[4] x) => (float[K] y) {
+        a = Unique(x)  s = Add(x, x)  b = Unique(s)  y = Add(a, b) }""",
         {"x": VALUES},
-        ["NonZero", "NonZero"],
+        ["Unique", "Unique"],
         1,
     ),
     "one after another": (
-        """(float[4] x) => (float[4] s, int64[2, K] y) {
-        s = Add(x, x)  a = NonZero(s)  b = Add(a, a)  y = NonZero(b) }""",
+        """(float[4] x) => (float[4] s, float[K] y) {
+        s = Add(x, x)  a = Unique(s)  b = Add(a, a)  y = Unique(b) }""",
         {"x": VALUES},
-        ["NonZero", "NonZero"],
+        ["Unique", "Unique"],
         2,
     ),
     "a shape as an input": (
@@ -141,12 +131,12 @@ def test_it_can_be_refused(queue, case):
 
 
 def test_the_warning_and_the_refusal_come_at_load(queue):
-    reason = "The NonZero node 'find' needs the CPU because there is no kernel for its operator"
+    reason = "The Unique node 'find' needs the CPU because there is no kernel for its operator"
     with pytest.warns(RuntimeWarning, match=reason):
         session = mixed(queue, FIND)
-    assert session.cpu_nodes == (("find", "NonZero"),)
+    assert session.cpu_nodes == (("find", "Unique"),)
     with warnings.catch_warnings(action="error"):
-        assert lists(session.run(VALUES)) == {"y": [[0, 4, 6]]}
+        assert lists(session.run(VALUES)) == {"y": [0, 4, 12, 16]}
     with pytest.raises(cb.BridgeError, match=reason):
         native(queue, FIND)
 
@@ -165,17 +155,17 @@ def test_what_follows_a_shape_that_depends_on_the_data_is_native(either_queue):
     session = mixed(either_queue, FIND, route="staged")
     for x in ([1, 0, 3, 4], [0, 0, 0, 0], [0, 5], [1] * 40, [1, 0, 3, 4]):
         y = session.run(tensor_of(either_queue, np.float32(x)))["y"]
-        assert_array_equal(y.get(), 2 * np.array(np.nonzero(x)), strict=True)
-    assert copies(session) == [("s", "input", "staged", 16), ("at", "output", "staged", 24)]
+        assert_array_equal(y.get(), 4 * np.unique(np.float32(x)), strict=True)
+    assert copies(session) == [("s", "input", "staged", 16), ("at", "output", "staged", 16)]
     assert [t.name for t in session.transfers] == ["x", "s", "at", "y"]
-    assert session.cpu_nodes == (("find", "NonZero"),)
+    assert session.cpu_nodes == (("find", "Unique"),)
 
 
 def test_a_node_of_constants_is_folded_and_not_left(queue, monkeypatch):
     session = native(
         queue,
-        """(int64[1, N] x) => (int64[1, N] y) <float[3] w = {0, 0, 1}> {
-        at = NonZero(w)  y = Add(x, at) }""",
+        """(int64[1, N] x) => (int64[1, N] y) <int64[3] w = {2, 2, 2}> {
+        at = Unique(w)  y = Add(x, at) }""",
     )
     session.run(np.int64([[1]]))
     with no_onnx_runtime(monkeypatch):
@@ -213,8 +203,8 @@ def test_a_failure_in_a_piece_leaves_the_state_and_the_session(queue):
 
 
 def test_threads_and_streams(either_queue):
-    session, frames = mixed(either_queue, FIND), [np.float32(range(k % 7)) for k in range(40)]
-    expected = [{"y": [list(range(2, 2 * len(x), 2))]} for x in frames]
+    session, frames = mixed(either_queue, FIND), [np.float32(range(1 + k % 7)) for k in range(40)]
+    expected = [{"y": list(range(0, 4 * len(x), 4))} for x in frames]
     with concurrent.futures.ThreadPoolExecutor(4) as pool:
         assert [lists(outputs) for outputs in pool.map(session.run, frames)] == expected
     assert [lists(outputs) for outputs in session.stream(frames)] == expected
@@ -234,9 +224,9 @@ def test_the_route_and_the_options_apply_to_the_pieces(queue, tmp_path):
     options = ort.SessionOptions()
     options.optimized_model_filepath = str(tmp_path / "piece.onnx")
     session = mixed(queue, FIND, route="svm", options=options)
-    assert lists(session.run(VALUES)) == {"y": [[0, 4, 6]]}
+    assert lists(session.run(VALUES)) == {"y": [0, 4, 12, 16]}
     assert [t.route for t in session.transfers if t.name == "s"] == ["svm"]
-    assert [n.op_type for n in onnx.load(tmp_path / "piece.onnx").graph.node] == ["NonZero"]
+    assert [n.op_type for n in onnx.load(tmp_path / "piece.onnx").graph.node] == ["Unique"]
 
 
 @pytest.mark.parametrize(

@@ -5,7 +5,9 @@ of them with CLBRIDGE_TEST_BRIEF. ``-m long`` takes them all in both variants.
 """
 
 import functools
+import tomllib
 import warnings
+from pathlib import Path
 
 import numpy as np
 import onnxruntime as ort
@@ -19,6 +21,14 @@ BRIEF_STEP = 36
 RANDOM = ("Random", "Bernoulli", "Multinomial")
 #: The operators with a floating-point input that decides a shape or a branch.
 FLOATS_DECIDE = {"Resize", "Upsample", "Range", "OneHot", "Dropout"}
+#: Each case that is not native, with the reason.
+REASONS = {
+    f"test_{name}": reason
+    for reason, names in tomllib.loads(
+        Path(__file__).with_name("not_native.toml").read_text("utf-8")
+    ).items()
+    for name in names
+}
 
 
 def feeds(case):
@@ -81,25 +91,31 @@ def run(queue, kernels, case, runtimes):
 
 
 def sweep(queue, cases, shapes):
-    native, failed = 0, []
+    """Returns the names of the cases that were not native."""
+    others, failed = [], []
     for number, (case, runtimes) in enumerate(cases):
         try:
-            native += run(queue, shapes[number % len(shapes)], case, runtimes)
+            if not run(queue, shapes[number % len(shapes)], case, runtimes):
+                others.append(case.name)
         except (AssertionError, cb.BridgeError) as error:
             failed.append(f"{case.name}: {str(error)[:300]}")
-    print(f"\n{len(cases)} cases, {native} native")
+    print(f"\n{len(cases)} cases, {len(cases) - len(others)} native")
     assert not failed, "\n".join(failed)
-    return native
+    return others
+
+
+def assert_only_the_listed(others, cases):
+    assert not (new := [name for name in others if name not in REASONS]), f"not native: {new}"
+    stale = {case.name for case, _ in cases} & REASONS.keys() - set(others)
+    assert not stale, f"native now, so take them off the list: {stale}"
 
 
 @pytest.mark.sweep
 def test_a_spread_of_them(queue):
-    every = not machine.BRIEF
-    cases = all_cases()[:: 1 if every else BRIEF_STEP]
-    native = sweep(queue, cases, machine.KERNEL_SHAPES)
-    assert native >= (1250 if every else 0.8 * len(cases))
+    cases = all_cases()[:: BRIEF_STEP if machine.BRIEF else 1]
+    assert_only_the_listed(sweep(queue, cases, machine.KERNEL_SHAPES), cases)
 
 
 @pytest.mark.long
 def test_all_of_them(queue, kernels):
-    assert sweep(queue, all_cases(), [kernels]) >= 1250
+    assert_only_the_listed(sweep(queue, all_cases(), [kernels]), all_cases())

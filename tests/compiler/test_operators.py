@@ -1,37 +1,26 @@
 """Operators with random attributes and sizes that ONNX's own cases lack, against ONNX Runtime."""
 
-import random
-
 import numpy as np
 import onnxruntime as ort
 import pytest
+from onnx.reference import ReferenceEvaluator
 
 from tests.support import machine
-from tests.support.graphs import Graph
+from tests.support.graphs import RandomGraph
 
 pytestmark = pytest.mark.costly
 
 CHANNELS = (1, 3, 17) if machine.SIMULATED else (1, 3, 16, 19, 40, 70)
 
 
-class Case(Graph):
+class Case(RandomGraph):
     """Each of ``OPERATORS`` adds one node, and returns its outputs."""
 
-    def __init__(self, seed):
-        super().__init__()
-        self.noise, self.random = np.random.default_rng(seed), random.Random(seed)
-
-    def pick(self, *choices):
-        return self.random.choice(choices)
-
-    def several(self, n, *choices):
-        return self.random.choices(choices, k=n)
-
-    def normal(self, *shape):
-        return self.noise.standard_normal(shape, "f")
-
-    def either(self, array):
-        return self.pick(self.weight, self.weight, self.input)(array)
+    def expected(self, outputs):
+        if self.nodes[0].op_type == "Col2Im":  # ONNX Runtime is right only in two dimensions.
+            evaluator = ReferenceEvaluator(self.model({outputs[0]: np.dtype("f")}))
+            return {outputs[0]: evaluator.run(None, self.feeds)[0]}
+        return super().expected(outputs)
 
     def picture(self, channels, rank=None):
         rank = rank or self.pick(1, 2, 2, 3)
@@ -149,7 +138,11 @@ class Case(Graph):
     def recurrent(self):
         op_type, gates = self.pick(("RNN", 1), ("GRU", 3), ("LSTM", 4))
         direction, size = self.pick("forward", "reverse", "bidirectional"), self.pick(3, 20)
-        steps, batch, ways = self.pick(1, 4), self.pick(1, 3), 1 + (direction == "bidirectional")
+        steps, batch, ways = (
+            self.pick(1, 4, 5, 11),
+            self.pick(1, 3),
+            1 + (direction == "bidirectional"),
+        )
         shapes = (ways, gates * size, 5), (ways, gates * size, size), (ways, 2 * gates * size)
         lengths = self.input(self.noise.integers(1, steps + 1, batch, "i4"))
         attributes = {"linear_before_reset": self.pick(0, 1)} if op_type == "GRU" else {}
@@ -163,12 +156,64 @@ class Case(Graph):
     def grid_sample(self):
         x, _ = self.picture(self.pick(1, 19), 2)
         grid = self.input(self.normal(len(self.feeds[x]), 5, 6, 2))
+        if self.pick(0, 1):  # The channels are then last in memory.
+            x = self.node("Conv", x, self.weight(self.normal(19, self.feeds[x].shape[1], 1, 1)))
         attributes = {
             "mode": self.pick("linear", "nearest", "cubic"),
             "padding_mode": self.pick("zeros", "border", "reflection"),
             "align_corners": self.pick(0, 1),
         }
         return [self.node("GridSample", x, grid, **attributes)]
+
+    def col2im(self):
+        rank = self.pick(1, 2, 2, 3)
+        size, taps = np.array(self.several(rank, 10, 12, 13)), np.array(self.several(rank, 1, 2, 4))
+        strides, dilations, before, after = (
+            np.array(self.several(rank, 1, 1, 2, 3)) for _ in "sdba"
+        )
+        blocks = (size + before + after - 2 - (taps - 1) * dilations - 1) // strides + 1
+        x = self.input(self.normal(2, self.pick(1, 3) * taps.prod(), blocks.prod()))
+        pads = [*(before - 1).tolist(), *(after - 1).tolist()]
+        attributes = {"strides": strides.tolist(), "dilations": dilations.tolist(), "pads": pads}
+        return [self.node("Col2Im", x, self.weight(size), self.weight(taps), **attributes)]
+
+    def roi_align(self):
+        x, _ = self.picture(self.pick(*CHANNELS), 2)
+        x = self.node("Conv", x, self.weight(self.normal(19, *self.feeds[x].shape[1:2], 1, 1)))
+        corners = np.sort(self.noise.uniform(-4, 26, (6, 2, 2)), 1).reshape(6, 4).astype("f")
+        attributes = {
+            "mode": self.pick("avg", "avg", "max"),
+            "coordinate_transformation_mode": self.pick("half_pixel", "output_half_pixel"),
+            "output_height": self.pick(1, 3),
+            "output_width": self.pick(2, 7),
+            "sampling_ratio": self.pick(0, 0, 1, 2),
+            "spatial_scale": self.pick(1.0, 0.5),
+        }
+        images = self.noise.integers(0, len(self.feeds["x0"]), 6)
+        source = self.pick(x, "x0")
+        return [
+            self.node("RoiAlign", source, self.input(corners), self.either(images), **attributes)
+        ]
+
+    def deform_conv(self):
+        if not machine.runtime_has("DeformConv"):
+            pytest.skip("this ONNX Runtime has no DeformConv")
+        groups, sets = self.several(2, 1, 1, 2)
+        x, _ = self.picture(2 * self.pick(1, 3, 10), 2)
+        batch, channels, *size = self.feeds[x].shape
+        taps, strides, dilations = (self.several(2, 1, 2, top) for top in (3, 2, 2))
+        pads = self.several(4, 0, 1)
+        outputs = [
+            (size[a] + pads[a] + pads[a + 2] - (taps[a] - 1) * dilations[a] - 1) // strides[a] + 1
+            for a in (0, 1)
+        ]
+        count, filters = sets * taps[0] * taps[1], groups * self.pick(1, 9)
+        w = self.either(self.normal(filters, channels // groups, *taps))
+        offsets = self.input(2 * self.normal(batch, 2 * count, *outputs))
+        bias = self.pick("", self.weight(self.normal(filters)))
+        mask = self.pick("", self.input(self.normal(batch, count, *outputs)))
+        window = {"strides": strides, "dilations": dilations, "pads": pads, "offset_group": sets}
+        return [self.node("DeformConv", x, w, offsets, bias, mask, group=groups, **window)]
 
     def scatter(self):
         x, axis = self.normal(4, 19, 6), self.pick(0, 1, 2)
@@ -196,7 +241,7 @@ class Case(Graph):
 
 OPERATORS = (
     "conv", "conv_transpose", "pool", "product", "resize", "reduction", "ranking", "normalisation",
-    "recurrent", "grid_sample", "scatter", "integer_product",
+    "recurrent", "grid_sample", "scatter", "integer_product", "col2im", "roi_align", "deform_conv",
 )  # fmt: skip
 
 

@@ -1,5 +1,7 @@
 """Building models node by node, and comparing the opencl provider with ONNX Runtime on them."""
 
+import random
+
 import numpy as np
 import onnxruntime as ort
 from onnx import helper, numpy_helper
@@ -23,7 +25,8 @@ class Graph:
 
     def node(self, op_type, *inputs, outputs=1, **attributes):
         names = [f"v{len(self.nodes)}_{n}" for n in range(outputs)]
-        self.nodes.append(helper.make_node(op_type, inputs, names, **attributes))
+        domain, _, op_type = op_type.rpartition(".")
+        self.nodes.append(helper.make_node(op_type, inputs, names, domain=domain, **attributes))
         return names[0] if outputs == 1 else names
 
     def model(self, outputs):
@@ -46,19 +49,38 @@ class Graph:
             ],
             self.weights,
         )
-        opsets = [helper.make_opsetid("", self.opset)]
+        opsets = [helper.make_opsetid("", self.opset), helper.make_opsetid("com.microsoft", 1)]
         return helper.make_model(graph, opset_imports=opsets, ir_version=10)
 
     def expected(self, outputs):
         return unoptimised_run(self.model(outputs).SerializeToString(), self.feeds, outputs)
 
-    def check(self, queue, kernels, outputs, tolerance=1e-4):
-        expected = self.expected(outputs)
+    def check(self, queue, kernels, outputs, tolerance=1e-4, expected=None, **options):
+        expected = expected or self.expected(outputs)
         model = self.model({name: y.dtype for name, y in expected.items()})
-        provider = "opencl", {"kernels": kernels}
+        provider = "opencl", {"kernels": kernels, **options}
         session = cb.Session(queue, model, provider=provider, cpu_fallback=False)
         found = session.run({name: tensor_of(queue, x) for name, x in self.feeds.items()})
         assert_agree(found, expected, tolerance)
+        return session
+
+
+class RandomGraph(Graph):
+    def __init__(self, seed):
+        super().__init__()
+        self.noise, self.random = np.random.default_rng(seed), random.Random(seed)
+
+    def pick(self, *choices):
+        return self.random.choice(choices)
+
+    def several(self, n, *choices):
+        return self.random.choices(choices, k=n)
+
+    def normal(self, *shape):
+        return self.noise.standard_normal(shape, "f")
+
+    def either(self, array):
+        return self.pick(self.weight, self.weight, self.input)(array)
 
 
 def unoptimised_run(source, feeds, outputs):

@@ -71,6 +71,14 @@ def need_svm(queue):
         pytest.skip("the device has no shared virtual memory")
 
 
+def runtime_has(op_type):
+    """Whether ONNX Runtime's CPU provider has a kernel for the operator."""
+    from onnxruntime.capi._pybind_state import get_all_opkernel_def
+
+    kernels = get_all_opkernel_def()
+    return any((k.op_name, k.provider) == (op_type, "CPUExecutionProvider") for k in kernels)
+
+
 def minilm():
     hub = module("huggingface_hub")
     try:

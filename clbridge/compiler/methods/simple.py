@@ -8,7 +8,9 @@ from collections.abc import Callable
 from typing import Any
 
 from clbridge.compiler.layers import (
+    Compaction,
     Elementwise,
+    Fold,
     Gather,
     GridSample,
     Indexing,
@@ -17,6 +19,7 @@ from clbridge.compiler.layers import (
     Normalisation,
     Reduction,
     Resample,
+    RoiAlign,
     Scan,
     Scatter,
 )
@@ -25,10 +28,9 @@ from clbridge.compiler.target import Target
 from clbridge.integers import ceil_div, power_of_two, round_up
 from clbridge.plans.layout import Shape
 
-# As in combine.cl, indexing.cl and grid_sample.cl.
+# As in combine.cl and indexing.cl.
 _MODES = ("sum", "prod", "max", "min", "softmax", "log_softmax", "standardise", "root_mean_square")
 _REDUCTIONS = ("none", "add", "mul", "max", "min")
-_PADDINGS = ("zeros", "border", "reflection")
 
 # With fewer values, a work item's part in a reduction costs more than it saves.
 _VALUES_PER_ITEM = 8
@@ -141,7 +143,10 @@ def _scatter(target: Target, layer: Scatter) -> Call:
         "indexing",
         "scatter",
         {"x": x.pick(0, 0), "index": index.pick(0, 0)},
-        {"REDUCTION": _REDUCTIONS.index(layer.reduction)},
+        {
+            "REDUCTION": _REDUCTIONS.index(layer.reduction),
+            "ATOMIC_BYTES": layer.out.buffer.stored.itemsize if layer.atomic else 0,
+        },
         _indices(layer.indexing) | {"n": n, "x_step": x.strides[0], "next_index": index.strides[0]},
         work=4 * n,
     )
@@ -175,8 +180,8 @@ def _grid_sample(target: Target, layer: GridSample) -> Call:
         "size": layer.size,
         "steps": layer.steps,
         "grid_step": layer.grid_step,
-        "padding": _PADDINGS.index(layer.padding),
-        "align_corners": layer.align_corners,
+        "padding": layer.PADDINGS.index(layer.padding),
+        "units": layer.UNITS.index(layer.units),
     }
     return Call(
         "grid_sample",
@@ -185,7 +190,49 @@ def _grid_sample(target: Target, layer: GridSample) -> Call:
         {"TAPS": layer.taps, "DIMENSIONS": len(layer.size)},
         arguments,
         work=20 + 4 * layer.taps ** len(layer.size),
+        pinned=int(layer.vectorised),
+        vectors={"x": layer.steps},
     )
+
+
+def _roi_align(target: Target, layer: RoiAlign) -> Call:
+    x, rois, (_, columns, rows, _) = layer.x, layer.rois, layer.out.shape
+    # At the worst, a region covers the whole picture.
+    samples = layer.samples**2 or ceil_div(x.shape[1], columns) * ceil_div(x.shape[2], rows)
+    arguments = {
+        "size": x.shape[1:3],
+        "corner_step": rois.strides[1],
+        "scale": layer.scale,
+        "wanted": layer.samples,
+        "centred": layer.centred,
+    }
+    regions = {"rois": rois.pick(1, 0), "images": layer.images}
+    return Call(
+        "roi_align",
+        "roi_align",
+        {"x": x} | {name: t.repeat(0, 1, 1, 1) for name, t in regions.items()},
+        {"LARGEST": layer.largest},
+        arguments,
+        work=8 * samples,
+        pinned=4,
+        vectors={"x": ()},
+    )
+
+
+def _fold(target: Target, layer: Fold) -> Call:
+    stencil = layer.stencil
+    period = [s // math.gcd(s, d) for s, d in zip(stencil.stride, stencil.dilation, strict=True)]
+    terms = math.prod(map(min, map(ceil_div, stencil.window, period), stencil.size))
+    arguments = {"period": period, "tap_steps": layer.tap_steps, "block_steps": layer.block_steps}
+    return Call(
+        "fold", "fold", {"x": layer.x}, {}, stencil._asdict() | arguments, 10 + terms, pinned=3
+    )
+
+
+def _compaction(target: Target, layer: Compaction) -> Call:
+    tensors, step = {"x": layer.x.pick(1, 0), "ends": layer.ends}, layer.x.strides[1]
+    block = layer.BLOCK
+    return Call("compact", "compact", tensors, {"BLOCK": block}, {"step": step}, block, pinned=1)
 
 
 CALLS: dict[type[Layer], Callable[[Target, Any], Call]] = {
@@ -198,4 +245,7 @@ CALLS: dict[type[Layer], Callable[[Target, Any], Call]] = {
     Merge: _merge,
     Resample: _resample,
     GridSample: _grid_sample,
+    RoiAlign: _roi_align,
+    Fold: _fold,
+    Compaction: _compaction,
 }

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import functools
 import itertools
 import math
 import operator
@@ -16,14 +15,14 @@ from clbridge.compiler.builder import Builder, Declined
 from clbridge.compiler.expressions import FLOAT16, HALF_MAX, HALF_TINY, INT64
 from clbridge.compiler.graph import OnnxNode
 from clbridge.compiler.layers import (
+    Fold,
     Product,
     Stencil,
     Window,
 )
-from clbridge.compiler.ops.indexing import put_along
-from clbridge.compiler.ops.movement import interleave
 from clbridge.compiler.ops.products import multiply
 from clbridge.compiler.ops.reductions import FEW_OUTPUTS, normalisation_factors, per_channel, reduce
+from clbridge.compiler.ops.scattering import put_along
 from clbridge.compiler.rules import rule
 from clbridge.compiler.views import NOWHERE, View, by_geometry, counter, full
 from clbridge.integers import ceil_div
@@ -383,24 +382,18 @@ def max_unpool(g: Builder, node: OnnxNode, x: View, index: View, shape: View | N
 def col2im(g: Builder, node: OnnxNode, x: View, image: View, block: View) -> View:
     size, taps = tuple(g.integers(image)), tuple(g.integers(block))
     window, channels = window_of(node, size, taps), x.shape[1] // math.prod(taps)
-    columns = x.split(2, *window.outputs).split(1, channels, *taps)
-    padded = [sum(lengths) for lengths in zip(size, window.before, window.after, strict=True)]
-    total = None
-    for tap in np.ndindex(*taps):  # Each tap's values are spread out and shifted into place.
-        part = functools.reduce(lambda view, index: view.pick(2, index), tap, columns)
-        for axis in range(len(size), 0, -1):
-            part = part.repeat(2 + axis, 1)
-        gaps = [0, 0, *(gap for stride in window.strides for gap in (0, stride - 1))]
-        spread = [
-            length * stride for length, stride in zip(window.outputs, window.strides, strict=True)
-        ]
-        part = interleave(g, g.pad(part, [0] * part.rank, gaps), (x.shape[0], channels, *spread))
-        starts = [k * dilation for k, dilation in zip(tap, window.dilations, strict=True)]
-        ends = [whole - start - n for whole, start, n in zip(padded, starts, spread, strict=True)]
-        part = g.pad(part, [0, 0, *starts], [0, 0, *ends])
-        total = g.map("add", total, part) if total else part
-    assert total is not None
-    return g.pad(total, [0, 0, *(-n for n in window.before)], [0, 0, *(-n for n in window.after)])
+    columns = g.stored(x).split(2, *window.outputs).split(1, channels, *taps)
+    n, out = len(size), g.new((x.shape[0], channels, *size), x.dtype)
+    if not x.size:
+        return g.assign(out, full((), 0, x.dtype))
+    stencil = window.stencil(columns.splice(2, n, (), ()))
+    steps = _xyz(columns.strides[2 : 2 + n], 0), _xyz(columns.strides[2 + n :], 0)
+    source = columns.splice(2, 2 * n, size, (0,) * n)
+    target, source = (
+        t.transpose(*range(t.rank)[::-1]).repeat(n, *[1] * (3 - n)) for t in (out, source)
+    )
+    g.add(Fold(target, source, stencil, *steps))
+    return out
 
 
 @rule("LRN")

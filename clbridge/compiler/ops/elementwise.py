@@ -152,6 +152,10 @@ def _softplus(g: Builder, x: View) -> View:
     return g.map("add", g.map("relu", x), small)
 
 
+def swish(g: Builder, x: View, alpha: float = 1) -> View:
+    return g.map("mul", x, g.map("sigmoid", x if alpha == 1 else g.map("mul", x, alpha)))
+
+
 def _line(g: Builder, x: View, slope: float, intercept: float) -> View:
     return g.map("add", g.map("mul", x, slope), intercept)
 
@@ -166,7 +170,7 @@ ACTIVATIONS: dict[str, tuple[Callable[[Builder, View, float, float], View], floa
     "Elu": (_elu, 1, 0),
     "Softsign": (lambda g, x, *_: g.map("div", x, g.map("add", g.map("abs", x), 1)), 0, 0),
     "Softplus": (lambda g, x, *_: _softplus(g, x), 0, 0),
-    "Swish": (lambda g, x, a, _: g.map("mul", x, g.map("sigmoid", g.map("mul", x, a))), 1, 0),
+    "Swish": (lambda g, x, a, _: swish(g, x, a), 1, 0),
 }
 
 
@@ -205,8 +209,12 @@ def mish(g: Builder, node: OnnxNode, x: View) -> View:
 
 
 @rule("Gelu")
-def gelu(g: Builder, node: OnnxNode, x: View) -> View:
-    if node.get("approximate") == "tanh":
+def gelu_node(g: Builder, node: OnnxNode, x: View) -> View:
+    return gelu(g, x, tanh=node.get("approximate") == "tanh")
+
+
+def gelu(g: Builder, x: View, *, tanh: bool) -> View:
+    if tanh:
         root = math.sqrt(2 / math.pi)
         step = g.map("tanh", g.map("mul", x, _line(g, g.map("mul", x, x), 0.044715 * root, root)))
     else:

@@ -1,26 +1,19 @@
-"""Gathering and scattering, with constant or computed indices."""
+"""Gathering, with constant or computed indices."""
 
 from __future__ import annotations
-
-import math
-from typing import Any
 
 import numpy as np
 
 from clbridge.compiler.builder import MAX_AXES, Builder, Declined
-from clbridge.compiler.expressions import BOOL, INT64
+from clbridge.compiler.expressions import INT64
 from clbridge.compiler.graph import OnnxNode
 from clbridge.compiler.layers import (
     Gather,
     Indexing,
-    Scatter,
 )
-from clbridge.compiler.ops.elementwise import modulo
 from clbridge.compiler.rules import rule
-from clbridge.compiler.views import View, constant, counter
+from clbridge.compiler.views import View, counter
 from clbridge.plans.layout import Shape
-
-_SERIAL_UPDATES = 2**14  # The most updates that one work item applies in one launch.
 
 
 def _indexing(index: View, lengths: Shape, steps: Shape, trusted: bool) -> Indexing:
@@ -40,11 +33,11 @@ def _gather(g: Builder, out: View, x: View, index: View, indexing: Indexing) -> 
     return out
 
 
-def take(g: Builder, x: View, index: View, axis: int) -> View:
-    """As ``numpy.take``."""
+def take(g: Builder, x: View, index: View, axis: int, *, trusted: bool = False) -> View:
+    """As ``numpy.take``. ``trusted`` indices are known to be in range."""
     axis, x, index = x.axis(axis), g.stored(x), g.stored(index)
     n, shape = x.shape[axis], x.splice(axis, 1, index.shape, ()).shape
-    indexing = _indexing(index.repeat(index.rank, 1), (n,), (x.strides[axis],), False)
+    indexing = _indexing(index.repeat(index.rank, 1), (n,), (x.strides[axis],), trusted)
     if index.known and index.size == 1:
         return x.pick(axis, g.integers(index)[0] % n).repeat(axis, *index.shape)
     if g.folds(shape, [x, index]):
@@ -59,14 +52,7 @@ def gather(g: Builder, node: OnnxNode, x: View, index: View) -> View:
     return take(g, x, index, node.get("axis", 0))
 
 
-@rule("Compress")
-def compress(g: Builder, node: OnnxNode, x: View, condition: View) -> View:
-    """If the condition is a value on the device, the run waits to read it."""
-    x = g.reshape(x, (x.size,)) if node.get("axis") is None else x
-    return take(g, x, constant(np.flatnonzero(g.value(condition))), node.get("axis", 0))
-
-
-def _along(x: View, index: View, axis: int, trusted: bool) -> tuple[View, Indexing]:
+def along(x: View, index: View, axis: int, trusted: bool) -> tuple[View, Indexing]:
     """View ``x`` in the shape of ``index``, with stride 0 along ``axis``.
 
     The second result says how the indices apply to that axis.
@@ -80,9 +66,9 @@ def _along(x: View, index: View, axis: int, trusted: bool) -> tuple[View, Indexi
 
 
 def take_along(g: Builder, x: View, index: View, axis: int, *, trusted: bool = False) -> View:
-    """As ``numpy.take_along_axis``. ``trusted`` indices are known to be in range."""
+    """As ``numpy.take_along_axis``."""
     index = g.stored(index)
-    source, indexing = _along(g.stored(x), index, x.axis(axis), trusted)
+    source, indexing = along(g.stored(x), index, x.axis(axis), trusted)
     return _gather(g, g.like(index.shape, x.dtype, index), source, index, indexing)
 
 
@@ -91,7 +77,7 @@ def gather_elements(g: Builder, node: OnnxNode, x: View, index: View) -> View:
     return take_along(g, x, index, node.get("axis", 0))
 
 
-def _slices(x: View, index: View, batch: int) -> tuple[View, View, Indexing]:
+def slices_of(x: View, index: View, batch: int) -> tuple[View, View, Indexing]:
     """For the ND operators: ``x`` and ``index`` in the shape of the slices that are picked."""
     *outer, depth = index.shape
     if batch + depth > x.rank or x.shape[:batch] != index.shape[:batch]:
@@ -104,73 +90,8 @@ def _slices(x: View, index: View, batch: int) -> tuple[View, View, Indexing]:
 
 @rule("GatherND")
 def gather_nd(g: Builder, node: OnnxNode, x: View, index: View) -> View:
-    slices, spread, indexing = _slices(g.stored(x), g.stored(index), node.get("batch_dims", 0))
+    slices, spread, indexing = slices_of(g.stored(x), g.stored(index), node.get("batch_dims", 0))
     return _gather(g, g.new(slices.shape, x.dtype), slices, spread, indexing)
-
-
-def _scatter(
-    g: Builder,
-    target: View,
-    index: View,
-    updates: View,
-    indexing: Indexing,
-    axis: int,
-    reduction: Any,
-) -> None:
-    """Write ``updates`` into ``target``. Both have the same shape as ``index``.
-
-    Two updates can hit the same element only if their positions differ along ``axis``.
-    """
-    if updates.shape != target.shape or updates.dtype != target.dtype:
-        raise ValueError("the shape or type of the updates does not match the indices and the data")
-    if reduction not in ("none", "add", "mul", "max", "min"):
-        raise ValueError(f"it has no reduction called {reduction!r}")
-    if target.dtype == BOOL and reduction == "add":
-        reduction = "max"
-    if reduction == "none":  # ONNX then forbids duplicate indices, so no update has to wait.
-        g.add(Scatter(target, updates.repeat(0, 1), index.repeat(0, 1), indexing, reduction))
-        return
-    for start in range(0, target.shape[axis], _SERIAL_UPDATES):
-        values, places = (
-            x.slice(axis, start, start + _SERIAL_UPDATES).move(axis, 0) for x in (updates, index)
-        )
-        g.add(Scatter(target.pick(axis, 0), values, places, indexing, reduction))
-
-
-def put_along(g: Builder, x: View, index: View, updates: View, axis: int, reduction: str) -> View:
-    """A copy of ``x`` with the ``updates`` in it."""
-    out, axis, index = g.copy(x), x.axis(axis), g.stored(index)
-    target, indexing = _along(out, index, axis, False)
-    _scatter(g, target, index, g.stored(updates), indexing, axis, reduction)
-    return out
-
-
-@rule("Scatter", "ScatterElements")
-def scatter_elements(g: Builder, node: OnnxNode, x: View, index: View, updates: View) -> View:
-    return put_along(g, x, index, updates, node.get("axis", 0), node.get("reduction", "none"))
-
-
-@rule("ScatterND")
-def scatter_nd(g: Builder, node: OnnxNode, x: View, index: View, updates: View) -> View:
-    out, count = g.copy(x), math.prod(index.shape[:-1])
-    listed = g.stored(g.reshape(index, (count, index.shape[-1])))
-    target, spread, indexing = _slices(out, listed, 0)
-    updates = g.stored(g.reshape(updates, target.shape))
-    _scatter(g, target, spread, updates, indexing, 0, node.get("reduction", "none"))
-    return out
-
-
-@rule("TensorScatter")
-def tensor_scatter(
-    g: Builder, node: OnnxNode, x: View, update: View, starts: View | None = None
-) -> View:
-    axis = x.axis(node.get("axis", -2))
-    index = counter((update.shape[axis],), 0).repeat(1, *[1] * (x.rank - axis - 1))
-    if starts:
-        index = g.map("add", starts.repeat(1, *[1] * (x.rank - 1)), index)
-    if node.get("mode") == "circular":
-        index = modulo(g, index, x.shape[axis])
-    return put_along(g, x, g.stored(index).broadcast(update.shape), update, axis, "none")
 
 
 @rule("OneHot")

@@ -10,7 +10,7 @@ import numpy as np
 
 from clbridge.compiler.builder import Builder, computed
 from clbridge.compiler.expressions import BOOL, FLOAT32, INT32, INT64
-from clbridge.compiler.graph import OnnxNode, dtype_of
+from clbridge.compiler.graph import Graph, OnnxNode, dtype_of
 from clbridge.compiler.ops.indexing import take
 from clbridge.compiler.rules import rule
 from clbridge.compiler.views import View, broadcast_shape, constant, counter, full
@@ -41,7 +41,12 @@ def has_element(g: Builder, node: OnnxNode, x: View | None = None) -> View:
 @rule("If")
 def branch(g: Builder, node: OnnxNode, condition: View) -> list[View]:
     """If the condition is a value on the device, the run waits to read it."""
-    return g.call(node.get("then_branch" if g.value(condition).item() else "else_branch"), {})
+    return g.call(chosen_branch(g, node, condition), {})
+
+
+def chosen_branch(g: Builder, node: OnnxNode, condition: View) -> Graph:
+    found: Graph = node.get("then_branch" if g.value(condition).item() else "else_branch")
+    return found
 
 
 @rule("Shape")

@@ -93,6 +93,29 @@ def matmul_integer(
     return matmul(g, _centred(g, a, a_zero, 1), _centred(g, b, b_zero))
 
 
+@rule("com.microsoft.MatMulIntegerToFloat")
+def scaled_product(
+    g: Builder,
+    node: OnnxNode,
+    a: View,
+    b: View,
+    a_scale: View,
+    b_scale: View,
+    a_zero: View | None = None,
+    b_zero: View | None = None,
+    bias: View | None = None,
+) -> View:
+    factor = g.map("mul", *(_aligned(g, g.widen(x), 0) for x in (a_scale, b_scale)))
+    total = g.cast(matmul_integer(g, node, a, b, a_zero, b_zero), FLOAT32)
+    return g.plus(g.cast(g.map("mul", total, factor), b_scale.dtype), bias)
+
+
+@rule("com.microsoft.DynamicQuantizeMatMul")
+def dynamic_product(g: Builder, node: OnnxNode, a: View, b: View, *inputs: View) -> View:
+    levels, scale, zero = dynamic_quantize(g, node, g.widen(a))
+    return scaled_product(g, node, levels, b, scale, inputs[0], zero, *inputs[1:])
+
+
 @rule("ConvInteger")
 def conv_integer(
     g: Builder,

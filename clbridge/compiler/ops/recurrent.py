@@ -5,15 +5,16 @@ Each time step is a matrix product followed by a few element-wise layers.
 
 from __future__ import annotations
 
-import functools
 from collections.abc import Callable, Sequence
+from dataclasses import dataclass
 
 from clbridge.compiler.builder import Builder
 from clbridge.compiler.graph import OnnxNode
+from clbridge.compiler.loops import Keep, recur
 from clbridge.compiler.ops.elementwise import ACTIVATIONS, clip
 from clbridge.compiler.ops.products import matmul
 from clbridge.compiler.rules import rule
-from clbridge.compiler.views import View, full
+from clbridge.compiler.views import View, counter, full
 
 _GATES = {"RNN": 1, "GRU": 3, "LSTM": 4}
 _DEFAULTS = {"RNN": ["Tanh"], "GRU": ["Sigmoid", "Tanh"], "LSTM": ["Sigmoid", "Tanh", "Tanh"]}
@@ -21,78 +22,81 @@ _WITH_ALPHA = {"Affine", "LeakyRelu", "ThresholdedRelu", "ScaledTanh", "HardSigm
 _WITH_BETA = {"Affine", "ScaledTanh", "HardSigmoid"}
 
 
-def _activations(g: Builder, node: OnnxNode, directions: int) -> list[Callable[[View], View]]:
+_Activation = Callable[[Builder, View], View]
+
+
+def _activations(node: OnnxNode, directions: int) -> list[_Activation]:
     """Each activation that has an alpha or a beta takes the next from the node's lists."""
     alphas, betas = (iter(node.get(f"activation_{name}", ())) for name in ("alpha", "beta"))
     known = {name.lower(): name for name in (*ACTIVATIONS, "Relu", "Sigmoid", "Tanh")}
-    found: list[Callable[[View], View]] = []
-    for given in node.get("activations") or _DEFAULTS[node.op_type] * directions:
-        if (name := known[given.lower()]) not in ACTIVATIONS:
-            found.append(functools.partial(g.map, name.lower()))
-            continue
+
+    def activation(name: str) -> _Activation:
+        if name not in ACTIVATIONS:
+            return lambda g, x: g.map(name.lower(), x)
         function, alpha, beta = ACTIVATIONS[name]
         alpha = next(alphas, alpha) if name in _WITH_ALPHA else alpha
         beta = next(betas, beta) if name in _WITH_BETA else beta
-        found.append(lambda x, f=function, a=alpha, b=beta: f(g, x, a, b))  # type: ignore[misc]
-    return found
+        return lambda g, x: function(g, x, alpha, beta)
+
+    names = node.get("activations") or _DEFAULTS[node.op_type] * directions
+    return [activation(known[name.lower()]) for name in names]
 
 
+@dataclass
 class _Cell:
     """One direction of a layer. Its state is the hidden state, plus an LSTM's cell state."""
 
-    def __init__(
-        self,
-        g: Builder,
-        node: OnnxNode,
-        activations: Sequence[Callable[[View], View]],
-        r: View,
-        peepholes: View | None,
-        hidden_bias: View | None,
-    ) -> None:
-        self._g, self._node, self._activations = g, node, activations
-        self._size, self._r = r.shape[1], r.transpose(1, 0)
-        self._peepholes, self._hidden_bias = peepholes, hidden_bias
+    node: OnnxNode
+    activations: Sequence[_Activation]
+    #: The recurrent weights, with the gates side by side.
+    r: View
+    peepholes: View | None
+    hidden_bias: View | None
+
+    def step(self, g: Builder, keep: Keep, inputs: Sequence[View], states: Sequence[View]) -> None:
+        """``inputs`` has the projected input, and perhaps which sequences are still running."""
+        x, *running = inputs
+
+        def update(number: int, value: View) -> View:
+            held = g.map("where", running[0], value, states[number]) if running else value
+            return keep(number, held)
+
+        getattr(self, self.node.op_type.lower())(g, update, x, *states)
 
     def _gate(self, x: View, number: int, count: int = 1) -> View:
-        return x.slice(-1, number * self._size, (number + count) * self._size)
+        size = self.r.shape[0]
+        return x.slice(-1, number * size, (number + count) * size)
 
-    def _activate(self, number: int, x: View) -> View:
-        limit = self._node.get("clip")
-        return self._activations[number](clip(self._g, x, -limit, limit) if limit else x)
+    def _activate(self, g: Builder, number: int, x: View) -> View:
+        limit = self.node.get("clip")
+        return self.activations[number](g, clip(g, x, -limit, limit) if limit else x)
 
-    def rnn(self, x: View, h: View) -> list[View]:
-        return [self._activate(0, self._g.map("add", matmul(self._g, h, self._r), x))]
+    def rnn(self, g: Builder, keep: Keep, x: View, h: View) -> None:
+        keep(0, self._activate(g, 0, g.plus(matmul(g, h, self.r), x)))
 
-    def gru(self, x: View, h: View) -> list[View]:
-        g, gate = self._g, self._gate
-        gates = self._activate(0, g.map("add", matmul(g, h, gate(self._r, 0, 2)), gate(x, 0, 2)))
+    def gru(self, g: Builder, keep: Keep, x: View, h: View) -> None:
+        gate = self._gate
+        gates = self._activate(g, 0, g.plus(matmul(g, h, gate(self.r, 0, 2)), gate(x, 0, 2)))
         update, reset = gate(gates, 0), gate(gates, 1)
-        after = self._node.get("linear_before_reset")
-        carried = matmul(g, h if after else g.map("mul", reset, h), gate(self._r, 2))
-        carried = g.map("add", carried, self._hidden_bias) if self._hidden_bias else carried
-        new = self._activate(
-            1, g.map("add", g.map("mul", carried, reset) if after else carried, gate(x, 2))
-        )
-        return [g.map("add", g.map("mul", g.map("sub", 1, update), new), g.map("mul", update, h))]
+        after = self.node.get("linear_before_reset")
+        carried = matmul(g, h if after else g.map("mul", reset, h), gate(self.r, 2))
+        carried = g.plus(carried, self.hidden_bias)
+        carried = g.map("mul", carried, reset) if after else carried
+        new = self._activate(g, 1, g.plus(carried, gate(x, 2)))
+        keep(0, g.plus(g.map("mul", g.map("sub", 1, update), new), g.map("mul", update, h)))
 
-    def lstm(self, x: View, h: View, c: View) -> list[View]:
-        g = self._g
-        gates = g.map("add", matmul(g, h, self._r), x)
+    def lstm(self, g: Builder, keep: Keep, x: View, h: View, c: View) -> None:
+        gates = g.plus(matmul(g, h, self.r), x)
 
         def opened(number: int, cell: View) -> View:
-            level = self._gate(gates, number)
-            if self._peepholes:
-                level = g.map("add", level, g.map("mul", self._gate(self._peepholes, number), cell))
-            return self._activate(0, level)
+            peeped = self.peepholes and g.map("mul", self._gate(self.peepholes, number), cell)
+            return self._activate(g, 0, g.plus(self._gate(gates, number), peeped))
 
         taken = opened(0, c)
-        kept = g.map("sub", 1, taken) if self._node.get("input_forget") else opened(2, c)
-        c = g.map(
-            "add",
-            g.map("mul", kept, c),
-            g.map("mul", taken, self._activate(1, self._gate(gates, 3))),
-        )
-        return [g.map("mul", opened(1, c), self._activations[2](c)), c]
+        kept = g.map("sub", 1, taken) if self.node.get("input_forget") else opened(2, c)
+        old = g.map("mul", kept, c)
+        c = keep(1, g.plus(old, g.map("mul", taken, self._activate(g, 1, self._gate(gates, 3)))))
+        keep(0, g.map("mul", opened(1, c), self.activations[2](g, c)))
 
 
 @rule(*_GATES)
@@ -116,9 +120,12 @@ def recurrent(
         raise ValueError(
             f"its initial state must be for a batch of {batch}, with {size} values each"
         )
-    if lengths:
+    running = None
+    if lengths:  # Beyond its end, a sequence keeps its state and gives zeros.
         lengths = g.within(lengths, 0, steps, f"has sequence_lens outside 0 to {steps}")
-    activations, each = _activations(g, node, directions), len(_DEFAULTS[kind])
+        times = g.cast(counter((steps, 1, 1), 0), lengths.dtype)
+        running = g.map("less", times, lengths.repeat(1, 1))
+    activations, each = _activations(node, directions), len(_DEFAULTS[kind])
     y = g.new((steps, directions, batch, size), x.dtype)
     finals = [g.new((directions, batch, size), x.dtype) for _ in initial]
     for d, backward in enumerate(backwards):
@@ -129,24 +136,14 @@ def recurrent(
                 hidden_bias = carried.slice(0, 2 * size, None)
                 carried = g.pad(carried.slice(0, 0, 2 * size), [0], [size])
             projected = g.map("add", projected, g.map("add", own, carried))
-        cell = _Cell(
-            g,
-            node,
-            activations[d * each :],
-            r.pick(0, d),
-            peepholes and peepholes.pick(0, d),
-            hidden_bias,
-        )
-        state = [t.pick(0, d) for t in initial]
-        for t in range(steps)[:: -1 if backward else 1]:
-            new = getattr(cell, kind.lower())(projected.pick(0, t), *state)
-            output = new[0]
-            if lengths:  # Beyond its end, a sequence keeps its state and gives zeros.
-                running = g.map("less", t, lengths.repeat(1, 1))
-                new = [g.map("where", running, a, b) for a, b in zip(new, state, strict=True)]
-                output = g.map("where", running, output, 0)
-            g.assign(y.pick(0, t).pick(0, d), output)
-            state = new
+        peeping = peepholes and peepholes.pick(0, d)
+        weights = r.pick(0, d).transpose(1, 0)
+        cell = _Cell(node, activations[d * each :], weights, peeping, hidden_bias)
+        order = -1 if backward else 1
+        sequences = [t.slice(0, None, None, order) for t in (projected, running) if t]
+        hidden, state = recur(g, cell.step, sequences, [t.pick(0, d) for t in initial])
+        hidden = hidden.slice(0, None, None, order)
+        g.assign(y.pick(1, d), g.map("where", running, hidden, 0) if running else hidden)
         for final, value in zip(finals, state, strict=True):
             empty = lengths and g.map("equal", lengths.repeat(1, 1), 0)
             g.assign(final.pick(0, d), g.map("where", empty, 0, value) if empty else value)

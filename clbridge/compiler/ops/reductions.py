@@ -179,13 +179,13 @@ def arg_best(g: Builder, node: OnnxNode, x: View) -> View:
     return _kept(g, node, g.cast(index, INT64), [axis])
 
 
-def _scan(g: Builder, op: Any, x: View) -> View:
+def scan(g: Builder, op: Any, x: View) -> View:
     """Running totals along the last axis."""
     n, combine = x.shape[-1], "add" if op == "sum" else "mul"
     if n > _LONGEST_SCAN:  # Scan in blocks, then add the earlier blocks' total to each.
         blocks = _padded(g, op, x, 0, -n % _LONGEST_SCAN)
-        blocks = _scan(g, op, blocks.split(x.rank - 1, ceil_div(n, _LONGEST_SCAN), _LONGEST_SCAN))
-        earlier = _padded(g, op, _scan(g, op, blocks.pick(-1, _LONGEST_SCAN - 1)), 1, -1)
+        blocks = scan(g, op, blocks.split(x.rank - 1, ceil_div(n, _LONGEST_SCAN), _LONGEST_SCAN))
+        earlier = _padded(g, op, scan(g, op, blocks.pick(-1, _LONGEST_SCAN - 1)), 1, -1)
         totals = g.map(combine, blocks, earlier.repeat(x.rank, 1))
         return g.reshape(totals, (*x.shape[:-1], round_up(n, _LONGEST_SCAN))).slice(-1, 0, n)
     out = g.new(x.shape, x.dtype, x.order())
@@ -208,7 +208,7 @@ def cumulative(g: Builder, node: OnnxNode, x: View, axis: View) -> View:
         return x
     if node.get("exclusive"):
         rows = _padded(g, op, rows, 1, -1)
-    return g.cast(_scan(g, op, rows).slice(-1, None, None, step).move(-1, along), x.dtype)
+    return g.cast(scan(g, op, rows).slice(-1, None, None, step).move(-1, along), x.dtype)
 
 
 @rule("TopK")
@@ -276,7 +276,7 @@ def softmax(g: Builder, node: OnnxNode, x: View) -> View:
     return g.reshape(g.cast(g.map("equal", first, counter(rows.shape, axis)), x.dtype), x.shape)
 
 
-def _scaled(g: Builder, y: View, scale: View, bias: View | None, dtype: DType) -> View:
+def scaled(g: Builder, y: View, scale: View, bias: View | None, dtype: DType) -> View:
     y = g.map("mul", y, g.cast(scale, y.dtype).broadcast(y.shape))
     return g.cast(g.map("add", y, g.cast(bias, y.dtype).broadcast(y.shape)) if bias else y, dtype)
 
@@ -287,7 +287,7 @@ def layer_normalisation(
 ) -> list[View]:
     axes, epsilon = range(x.axis(node.get("axis", -1)), x.rank), node.get("epsilon", 1e-5)
     mode = "standardise" if node.op_type == "LayerNormalization" else "root_mean_square"
-    outputs = [_scaled(g, normalise(g, mode, x, axes, epsilon), scale, bias, scale.dtype)]
+    outputs = [scaled(g, normalise(g, mode, x, axes, epsilon), scale, bias, scale.dtype)]
     if len(node.outputs) > 1:
         stash = dtype_of(node.get("stash_type", 1))
         if mode == "root_mean_square":
@@ -312,11 +312,16 @@ def per_channel(values: View, x: View) -> View:
 @rule("InstanceNormalization", "GroupNormalization")
 def group_normalisation(g: Builder, node: OnnxNode, x: View, scale: View, bias: View) -> View:
     groups = node.get("num_groups", x.shape[1])
+    return standardised(g, x, groups, scale, bias, node.get("epsilon", 1e-5))
+
+
+def standardised(g: Builder, x: View, groups: int, scale: View, bias: View, epsilon: float) -> View:
+    """Normalise each group of channels of each image."""
     grouped = x.split(1, groups, x.shape[1] // groups)
-    y = normalise(g, "standardise", grouped, range(2, x.rank + 1), node.get("epsilon", 1e-5))
+    y = normalise(g, "standardise", grouped, range(2, x.rank + 1), epsilon)
     # Before opset 21, GroupNormalization had a scale for each group and not for each channel.
     scale, bias = (per_channel(t.split(0, groups, t.shape[0] // groups), y) for t in (scale, bias))
-    return g.reshape(_scaled(g, y, scale, bias, x.dtype), x.shape)
+    return g.reshape(scaled(g, y, scale, bias, x.dtype), x.shape)
 
 
 def normalisation_factors(g: Builder, node: OnnxNode, *statistics: View) -> tuple[View, View]:
@@ -345,7 +350,7 @@ def batch_normalisation(
     elif any(node.outputs[1:]):
         raise Declined("it uses the training mode from before opset 14")
     scale, shift = normalisation_factors(g, node, scale, bias, *statistics)
-    return [_scaled(g, g.widen(x), per_channel(scale, x), per_channel(shift, x), x.dtype), *outputs]
+    return [scaled(g, g.widen(x), per_channel(scale, x), per_channel(shift, x), x.dtype), *outputs]
 
 
 @rule("LpNormalization")

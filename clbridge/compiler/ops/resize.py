@@ -1,4 +1,4 @@
-"""Resizing and warping."""
+"""Resizing."""
 
 from __future__ import annotations
 
@@ -9,11 +9,10 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from clbridge.compiler.builder import Builder, Declined, computed
+from clbridge.compiler.builder import Builder, computed
 from clbridge.compiler.expressions import FLOAT32, INT32
 from clbridge.compiler.graph import OnnxNode
 from clbridge.compiler.layers import (
-    GridSample,
     Resample,
 )
 from clbridge.compiler.ops.elementwise import clip
@@ -152,38 +151,4 @@ def _resample(g: Builder, x: View, axis: int, places: NDArray[Any], weights: NDA
     tables = constant(places, INT32), constant(weights, computed(dtype))
     columns, factors = (table.strided(out.shape, strides) for table in tables)
     g.add(Resample(out, source, columns, factors, count, x.strides[axis]))
-    return out
-
-
-@rule("GridSample")
-def grid_sample(g: Builder, node: OnnxNode, x: View, grid: View) -> View:
-    """The input must be floating-point, with one to three spatial axes."""
-    dimensions, size = x.rank - 2, grid.shape[1:-1]
-    if dimensions > 3 or x.dtype.kind != "f":
-        raise Declined("its input is not floating-point, or has more than three spatial axes")
-    if (
-        grid.rank != x.rank
-        or grid.shape[:: x.rank - 1] != (x.shape[0], dimensions)
-        or 0 in x.shape[2:]
-    ):
-        raise ValueError("the input is empty, or the grid does not match its batch size and rank")
-    count = {"nearest": 1, "linear": 2, "cubic": 4}[node.get("mode", "linear").removeprefix("bi")]
-    out = g.like((*x.shape[:2], *size), x.dtype, x)
-    padding = node.get("padding_mode", "zeros")
-    if padding not in ("zeros", "border", "reflection"):
-        raise ValueError(f"it has no padding mode called {padding!r}")
-    x, grid = g.stored(x), g.stored(grid)
-    g.add(
-        GridSample(
-            out,
-            x.splice(2, dimensions, (), ()).repeat(2, *size),
-            grid.pick(-1, 0).repeat(1, x.shape[1]),
-            taps=count,
-            size=x.shape[:1:-1],
-            steps=x.strides[:1:-1],
-            grid_step=grid.strides[-1],
-            padding=padding,
-            align_corners=bool(node.get("align_corners")),
-        )
-    )
     return out

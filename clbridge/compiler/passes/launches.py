@@ -3,7 +3,8 @@
 from __future__ import annotations
 
 import itertools
-from typing import Any, NamedTuple
+import math
+from typing import Any, NamedTuple, cast
 
 import numpy as np
 
@@ -12,7 +13,7 @@ from clbridge.compiler.builder import MAX_AXES, Builder
 from clbridge.compiler.expressions import Instruction, is_vectorisable, loads, with_views
 from clbridge.compiler.graph import OnnxNode
 from clbridge.compiler.halves import may_overflow
-from clbridge.compiler.layers import Gather, Layer, Scatter
+from clbridge.compiler.layers import Gather, Layer, Loop, Scatter, Suppression
 from clbridge.compiler.methods import access
 from clbridge.compiler.methods.calls import CPU_LANES, Call, Trial, by_outputs
 from clbridge.compiler.methods.packing import constant_of
@@ -21,14 +22,17 @@ from clbridge.compiler.source import number_bits, source_for
 from clbridge.compiler.views import Buffer, View, by_geometry
 from clbridge.errors import BridgeError
 from clbridge.plans import programs
-from clbridge.plans.commands import Address, LayerInfo
-from clbridge.plans.layout import DType, Shape
+from clbridge.plans.commands import Address, Fill, LayerInfo, Number
+from clbridge.plans.layout import NO_STORAGE, DType, Shape, layout_of
 from clbridge.plans.plan import Plan
 from clbridge.plans.recorder import Recorder
+from clbridge.plans.references import TensorRef
+from clbridge.postprocess.suppression import Candidates, Rules, plan_suppression
 
 #: The scratch slot in which a kernel reports a fault, by its place in ``faults`` plus one.
 STATUS = "status"
 
+_STEP = "step"
 _OPERAND_NAMES = [f"in{number}" for number in range(64)]
 
 
@@ -69,7 +73,7 @@ class _Tensor(NamedTuple):
     """The arguments for one TENSOR macro in access.cl."""
 
     data: Address | None
-    offset: int
+    offset: int | Number
     strides: Shape
 
 
@@ -92,18 +96,27 @@ class _Launcher:
         blocks = [recorder.scratch((nbytes,), np.uint8).slot for nbytes in self._arena]
         self._addresses = {b: Address(blocks[at.block], at.offset) for b, at in places.items()}
         self._weights = 0
+        self._moving: dict[Buffer, View] = {}
         self._codes: dict[Fault, int] = {}
         self._trials: dict[programs.Kernel, Trial] = {}
 
     def lower(self) -> Lowered:
-        reports = [self._reports(layer) for layer in self._layers]
-        if self._codes:
-            self._recorder.fill(self._recorder.scratch((1,), np.int32, STATUS), 0)
-        for number, (layer, own) in enumerate(zip(self._layers, reports, strict=True)):
-            self._g.node = layer.node
-            self._record(number, layer, methods.call_for(self._g, layer), own)
+        for number, layer in enumerate(self._layers):
+            if isinstance(layer, Loop):
+                self._moving |= layer.moving
+                with self._recorder.repeat(_STEP, range(layer.steps)):
+                    for inner in layer.body:
+                        self._record(number, inner)
+            elif isinstance(layer, Suppression):
+                self._suppress(number, layer)
+            else:
+                self._record(number, layer)
         self._check_memory()
-        return Lowered(self._recorder.finish(), list(self._codes), self._trials)
+        if not self._codes:
+            return Lowered(self._recorder.finish(), [], self._trials)
+        status = self._recorder.scratch((1,), np.int32, STATUS)
+        plan = Plan((Fill(status.address, 4, 0),)) + self._recorder.finish()
+        return Lowered(plan, list(self._codes), self._trials)
 
     def _reports(self, layer: Layer) -> dict[str, _Report]:
         """The arguments with which the layer's kernel reports its faults."""
@@ -134,8 +147,13 @@ class _Launcher:
         buffer = x.buffer
         if buffer.counting:
             return _Tensor(None, x.offset + skip, strides)
+        size, steps = buffer.stored.itemsize, self._moving.get(buffer)
+        if steps:
+            address = self._addresses[steps.buffer]
+            start = address.offset + (steps.offset + x.offset + skip) * size
+            return _Tensor(address, Number(_STEP, steps.strides[0] * size, start), strides)
         address = self._addresses.get(buffer) or self._locate(buffer)
-        return _Tensor(address, address[1] + (x.offset + skip) * buffer.stored.itemsize, strides)
+        return _Tensor(address, address.offset + (x.offset + skip) * size, strides)
 
     def _locate(self, buffer: Buffer) -> Address:
         slot = buffer.slot or constant_of(buffer)
@@ -143,7 +161,27 @@ class _Launcher:
             self._weights += buffer.nbytes
         return self._addresses.setdefault(buffer, Address(slot))
 
-    def _record(self, number: int, layer: Layer, call: Call, reports: dict[str, _Report]) -> None:
+    def _suppress(self, number: int, layer: Suppression) -> None:
+        """It has the launches of ``clbridge.nms``, which take their strides in bytes."""
+
+        def ref(x: View) -> TensorRef:
+            address, offset, _ = self._tensor(x, x.strides, 0)
+            assert address and isinstance(offset, int)
+            dtype = x.buffer.stored
+            strides = tuple(stride * dtype.itemsize for stride in x.strides)
+            slot = cast(str, address.slot)  # A kernel's argument may also name a constant.
+            return TensorRef(slot, layout_of(NO_STORAGE, offset, x.shape, strides, dtype))
+
+        self._recorder.layer = _info(number, layer, layer.scores.size)
+        box_format = "cxcywh" if layer.centred else "xyxy"
+        given = Candidates(ref(layer.boxes), ref(layer.scores.repeat(2, 1)), box_format=box_format)
+        limit, cpu = layer.out.shape[1], self._g.target.cpu
+        rules = Rules(0, -math.inf, limit, False, False, None, cpu, given_iou=ref(layer.iou))
+        plan_suppression(self._recorder, given, rules, ref(layer.out))
+
+    def _record(self, number: int, layer: Layer) -> None:
+        self._g.node = layer.node
+        call, reports = methods.call_for(self._g, layer), self._reports(layer)
         target, out, expression = self._g.target, layer.out, layer.expression
         if call.axes:
             out, expression = call.axes(out), with_views(expression, call.axes)
@@ -155,9 +193,7 @@ class _Launcher:
         numbers = [number_bits(step) for step in fused if step.op == "number"]
         lanes = call.lanes or (CPU_LANES if layer.vectorised and is_vectorisable(expression) else 1)
         group = 1 if target.cpu else call.group or target.profile.group
-        node = layer.node
-        name, op_type = (node.label, node.op_type) if node else ("output", "Copy")
-        info = LayerInfo(number, name, op_type, call.work * out.size)
+        self._recorder.layer = _info(number, layer, call.work * out.size)
 
         all_strides = tuple([x.strides for x in views.values()])
         parts = _arrange(out.shape, all_strides, call.pinned, lanes if target.cpu else 1)
@@ -207,9 +243,13 @@ class _Launcher:
                 grid,
                 (group, 1, 1)[: len(grid)],
                 work=work,
-                layer=info,
                 **arguments,
             )
+
+
+def _info(number: int, layer: Layer, operations: int) -> LayerInfo:
+    name, op_type = (layer.node.label, layer.node.op_type) if layer.node else ("output", "Copy")
+    return LayerInfo(number, name, op_type, operations)
 
 
 def _loaded_type(step: Instruction) -> DType | None:

@@ -23,12 +23,15 @@ from clbridge.compiler.halves import BOUNDED, CLIPS, is_huge, peak_of
 from clbridge.compiler.layers import (
     Attention,
     Elementwise,
+    Fold,
     GridSample,
     Layer,
     Normalisation,
     Product,
     Reduction,
+    RoiAlign,
     Scan,
+    Suppression,
     Window,
 )
 from clbridge.compiler.views import Buffer, View
@@ -84,7 +87,9 @@ class Origins:
             return _Kind.DATA
         if isinstance(layer, Window) and layer.mode in ("weighted", "sum", "index"):
             return _Kind.DATA if layer.matrix else _Kind.WIDE
-        if isinstance(layer, Reduction | Scan) and layer.op in ("sum", "prod"):
+        if isinstance(layer, Fold) or (
+            isinstance(layer, Reduction | Scan) and layer.op in ("sum", "prod")
+        ):
             return _Kind.WIDE
         kind = self._of(layer.operands()[0])
         return _Kind.DATA if kind == _Kind.CONSTANT else kind
@@ -178,6 +183,10 @@ def coordinates_in(layers: list[Layer]) -> set[Buffer]:
                     found.update(x.buffer for x in _coordinates_among_operands(layer))
         if isinstance(layer, GridSample):
             found.add(layer.grid.buffer)
+        elif isinstance(layer, RoiAlign):
+            found.add(layer.rois.buffer)
+        elif isinstance(layer, Suppression):
+            found.add(layer.boxes.buffer)
     return found
 
 
