@@ -56,6 +56,9 @@ INLINE void finish(values value, int i, Place place, int count, FUSED_PARAMETERS
 #define LARGER(value, other) ((value) > (other) || (value) != (value))
 #define SMALLER(value, other) ((value) < (other) || (value) != (value))
 
+// The same for floats, in fewer instructions. A NaN in either sets all the bits, which is NaN again.
+#define LARGER_FLOAT(a, b) WIDE(as_float)(WIDE(as_int)(GREATER(a, b)) | isunordered(a, b))
+
 // A row is the outputs along axis 0. Rows are numbered with axis 1 running fastest.
 INLINE int8 position(uint row, int8 shape)
 {

@@ -27,6 +27,65 @@ INLINE int taps_within(int start, int taps, int dilation, int low, int high)
 }
 
 // A mean divides by the taps that are within `low` and `high`.
+#define TAPS(a, start) taps_within(start, window.a, dilation.a, low.a, high.a)
+
+#if SLIDE_PLANES
+
+// For a CPU and few channels. The first two axes change places, so the lanes run along x.
+//
+// STEP   the distance between the inputs of neighbouring outputs, if that is 1 or 2, or else 0
+// WIDTH  the taps along x, if they are few, or else 0
+KERNEL void slide_planes(TENSOR(x), TENSOR(w), int tap_stride, int4 size, int4 window, int4 stride,
+                         int4 dilation, int4 padding, int4 low, int4 high, OUTPUTS)
+{
+    const int step = STEP ? STEP : stride.x * x_strides.s0;
+    const values absent = MODE == MAXIMUM ? LOWEST : 0;
+    FOR_EACH_OUTPUT(i, at, count) {
+        const int3 corner = (int3)(i, at.s23) * stride.xyz - padding.xyz;
+        const integer columns = corner.x + LANE_IDS * stride.x;
+        const int last = corner.x + (LANES - 1) * stride.x;
+        const int image = offset_at(x_strides, (int8)(0, at.s1, 0, 0, at.hi));
+        const int weights = offset_at(w_strides, at);
+        values result = absent;
+
+        ROLLED for (int kz = 0, z = corner.z; kz < window.z; kz++, z += dilation.z)
+        ROLLED for (int ky = 0, y = corner.y; ky < window.y; ky++, y += dilation.y) {
+            if ((uint)z >= size.z || (uint)y >= size.y)
+                continue;
+            const int line = image + y * x_strides.s2 + z * x_strides.s3;
+            for (int kx = 0, shift = 0; kx < (WIDTH ? WIDTH : window.x); kx++, shift += dilation.x) {
+                const int tap = (kz * window.y + ky) * window.x + kx;
+                const VALUE weight = MODE == WEIGHTED ? READ(w, weights + tap * tap_stride) : 1;
+                const int from = line + (corner.x + shift) * x_strides.s0;
+                values sample;
+                if (corner.x + shift < 0 || last + shift >= size.x) {
+                    VALUE lanes[LANES];
+                    for (int k = 0; k < LANES; k++) {
+                        const bool inside = (uint)(corner.x + shift + k * stride.x) < size.x;
+                        lanes[k] = inside ? READ(x, from + k * step) * weight : absent.s0;
+                    }
+                    sample = load_lanes(lanes);
+                } else if (STEP == 2) {
+                    sample = weight * (values)(LOAD(x, from, 1, LANES).even,
+                                               LOAD(x, from + LANES - 1, 1, LANES).odd);
+                } else {
+                    sample = weight * LOAD(x, from, step, LANES);
+                }
+                result = MODE == MAXIMUM ? LARGER_FLOAT(sample, result) : result + sample;
+            }
+        }
+#if MODE == MEAN
+        integer taps = 0;
+        for (int kx = 0; kx < window.x; kx++)
+            taps -= columns + kx * dilation.x >= low.x & columns + kx * dilation.x < high.x;
+        result /= to_values(max(taps * (TAPS(y, corner.y) * TAPS(z, corner.z)), (integer)1));
+#endif
+        FINISH(result, i, at, count);
+    }
+}
+
+#else
+
 KERNEL void slide(TENSOR(x), TENSOR(w), int tap_stride, int4 size, int4 window, int4 stride,
                   int4 dilation, int4 padding, int4 low, int4 high, int4 index_strides, int width,
                   OUTPUTS)
@@ -98,7 +157,6 @@ KERNEL void slide(TENSOR(x), TENSOR(w), int tap_stride, int4 size, int4 window, 
             EACH_PIXEL(q) stored[q] = stored[LESSER(q + 1, TILE - 1)];
 #endif
 #if MODE == MEAN
-#define TAPS(a, start) taps_within(start, window.a, dilation.a, low.a, high.a)
             value /= (VALUE)GREATER(
                 TAPS(x, corner.x + p * stride.x) * TAPS(y, corner.y) * TAPS(z, corner.z), 1);
 #endif
@@ -106,3 +164,5 @@ KERNEL void slide(TENSOR(x), TENSOR(w), int tap_stride, int4 size, int4 window, 
         }
     }
 }
+
+#endif

@@ -14,9 +14,7 @@
 #if WEIGHTED
 #define TAKE(result, sample, weight) (result + (sample) * (weight))
 #else
-// A NaN in either sets all the bits, which is NaN again.
-#define TAKE(result, sample, weight) \
-    WIDE(as_float)(WIDE(as_int)(GREATER(sample, result)) | isunordered(sample, result))
+#define TAKE(result, sample, weight) LARGER_FLOAT(sample, result)
 #endif
 
 // Gives the input in column `j` to each output whose window has it.

@@ -110,7 +110,7 @@ def by_outputs(cpu: bool, work: int, shape: Shape, lanes: int) -> Partition:
         return Partition(
             (items,), {"rows": rows, "band": 1, "piece": 1}, work * lanes * ACCESS_WORK
         )
-    piece = round_up(max(ITEM_WORK // work, 1), CPU_LANES)
+    piece = round_up(max(ITEM_WORK // work, 1), CPU_LANES if work < ITEM_WORK else lanes)
     band = max(piece // shape[0], 1)
     grid = max(shape[0] // piece, 1), ceil_div(rows, band)
     return Partition(grid, {"rows": rows, "band": band, "piece": piece})

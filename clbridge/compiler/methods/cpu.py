@@ -5,8 +5,8 @@ from __future__ import annotations
 from clbridge.compiler.expressions import FLOAT16, FLOAT32
 from clbridge.compiler.layers import Product, Window
 from clbridge.compiler.methods import winograd
-from clbridge.compiler.methods.calls import Method
-from clbridge.compiler.methods.cpu_methods import NARROWEST, Direct, Rows, lanes_for
+from clbridge.compiler.methods.calls import CPU_LANES, Method
+from clbridge.compiler.methods.cpu_methods import NARROWEST, Direct, Planes, Rows, lanes_for
 from clbridge.compiler.methods.window import AnyWindow, is_long
 from clbridge.compiler.target import Target
 from clbridge.integers import ceil_div
@@ -39,7 +39,10 @@ def window_methods(target: Target, layer: Window) -> list[Method]:
     x, stencil = layer.x, layer.stencil
     taps, stride, dilation = stencil.window[0], stencil.stride[0], stencil.dilation[0]
     side_by_side = x.shape[0] >= NARROWEST and x.strides[0] == 1
-    usual = layer.mode in ("weighted", "maximum") and x.dtype in (FLOAT16, FLOAT32)
+    floats = x.dtype in (FLOAT16, FLOAT32)
+    if floats and layer.vectorised and x.shape[0] < CPU_LANES and not side_by_side:
+        return [Planes()]
+    usual = floats and layer.mode in ("weighted", "maximum")
     # The weights of a row share the registers with the sums, and a mask has a bit for each input.
     widths = (8, 11, 4) if taps <= 7 else (6, 4) if taps <= 13 else ()
     rows = [Rows(n) for n in widths if (n - 1) * stride + (taps - 1) * dilation < 64]

@@ -11,7 +11,7 @@ import numpy as np
 
 from clbridge.compiler.builder import MAX_AXES, Builder, computed
 from clbridge.compiler.expressions import FLOAT16
-from clbridge.compiler.layers import Product, Stencil, Window
+from clbridge.compiler.layers import WINDOW_MODES, Product, Stencil, Window
 from clbridge.compiler.methods import packing, window
 from clbridge.compiler.methods.calls import Call, Partition
 from clbridge.compiler.target import Target
@@ -196,3 +196,30 @@ class Rows(window.WindowMethod):
         piece = round_up(ceil_div(width, pieces), self.pixels)
         arguments = {"rows": rows, "band": band, "piece": piece}
         return Partition((ceil_div(width, piece), ceil_div(rows, band)), arguments)
+
+
+@dataclass(frozen=True)
+class Planes(window.WindowMethod):
+    """Runs slide_planes in window.cl, whose vectors hold neighbouring pixels of one channel."""
+
+    def call(self, g: Builder, layer: Window) -> Call:
+        def swapped(x: View) -> View:
+            return x.move(1, 0)
+
+        tensors, arguments = window.operands(g, layer)
+        step, width = layer.stencil.stride[0] * layer.x.strides[1], layer.stencil.window[0]
+        return Call(
+            "window",
+            "slide_planes",
+            {name: swapped(x) for name, x in tensors.items()},
+            {
+                "MODE": WINDOW_MODES.index(layer.mode),
+                "STEP": step if step in (1, 2) else 0,
+                "WIDTH": width if width <= 7 else 0,
+            },
+            arguments | {"low": layer.low, "high": layer.high},
+            layer.stencil.taps // 4 + 1,
+            pinned=MAX_AXES,
+            axes=swapped,
+            lanes=lanes_of(g.target),
+        )

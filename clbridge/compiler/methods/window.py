@@ -8,10 +8,10 @@ from typing import Any
 from clbridge.compiler.builder import MAX_AXES, Builder
 from clbridge.compiler.layers import WINDOW_MODES, Window
 from clbridge.compiler.methods import packing
-from clbridge.compiler.methods.calls import Call, Partition, by_outputs
+from clbridge.compiler.methods.calls import CPU_LANES, Call, Partition, by_outputs
 from clbridge.compiler.target import Target
 from clbridge.compiler.views import View
-from clbridge.integers import ceil_div, round_up
+from clbridge.integers import ceil_div, power_of_two, round_up
 from clbridge.plans.layout import Shape
 
 _MOST_TERMS = 1024  # A longer sum rounds too much, unless it is made in parts.
@@ -53,10 +53,12 @@ class AnyWindow(WindowMethod):
         cpu, channels, work = g.target.cpu, layer.x.shape[0], 2 * layer.stencil.taps
         tensors, arguments = operands(g, layer)
         arguments |= {"low": layer.low, "high": layer.high, "index_strides": layer.index_strides}
+        lanes = min(power_of_two(channels), CPU_LANES) if cpu and layer.vectorised else 1
+        dense = lanes >= 4 and layer.x.strides[0] == 1
         macros = {
             "MODE": WINDOW_MODES.index(layer.mode),
             "TILE": self.pixels,
-            "DENSE": cpu and channels >= 16 and layer.x.strides[0] == 1,
+            "DENSE": dense,
             "LONG": is_long(layer),
         }
 
@@ -75,6 +77,6 @@ class AnyWindow(WindowMethod):
             work,
             partition,
             pinned=MAX_AXES,
-            lanes=1 if cpu and channels <= 4 else None,  # They would leave a vector mostly empty.
+            lanes=(lanes if lanes >= 4 else 1) if cpu else None,
             vectors={"x": (), "w": (arguments["tap_stride"],)},
         )

@@ -29,6 +29,8 @@ from clbridge.integers import ceil_div
 from clbridge.plans.layout import DType, Shape, dense_strides
 
 _MANY_TAPS = 1024
+#: On a CPU, a window over fewer channels than this keeps them in planes, if it finds them so.
+_FEW_CHANNELS = 16
 
 
 class Sliding(NamedTuple):
@@ -128,7 +130,11 @@ def _slide(
         op = {"weighted": "sum", "maximum": "max"}.get(mode, mode)
         total = g.cast(reduce(g, op, windows, taps, factor), x.dtype)
         return g.reshape(total, windows.shape[: x.rank])
-    out = _channels_last(g, x, channels * each, window, INT64 if mode == "index" else x.dtype)
+    dtype = INT64 if mode == "index" else x.dtype
+    if g.target.cpu and channels < _FEW_CHANNELS and x.strides[1] != 1:
+        out = g.new((x.shape[0], channels * each, *window.outputs), dtype)
+    else:
+        out = _channels_last(g, x, channels * each, window, dtype)
     if channels:
         source = _in_kernel_order(x, channels, by_group=True).splice(5, 1, (each,), (0,))
         matrix = w and w.transpose(1, *range(3, w.rank), 2, 0)

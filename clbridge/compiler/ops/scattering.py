@@ -14,13 +14,15 @@ from clbridge.compiler.graph import OnnxNode
 from clbridge.compiler.layers import Indexing, Scatter
 from clbridge.compiler.ops.elementwise import modulo
 from clbridge.compiler.ops.indexing import along, slices_of
-from clbridge.compiler.ops.reductions import FEW_OUTPUTS, reduce
+from clbridge.compiler.ops.reductions import reduce
 from clbridge.compiler.rules import rule
 from clbridge.compiler.views import View, counter, full
+from clbridge.integers import ceil_div
 from clbridge.plans.layout import DType
 
-#: The most updates that one work item applies in one launch, and the fewest that are worth an item.
+#: The most updates that a GPU's work item applies in one launch, and the fewest that are worth one.
 _SERIAL_UPDATES, _LEAST_UPDATES = 2**14, 16
+_BUSY_ITEMS = 2**14  # Enough to fill a GPU.
 _REDUCTIONS = {"add": "sum", "mul": "prod", "max": "max", "min": "min"}
 
 
@@ -53,13 +55,14 @@ def _scatter(
     def apply(into: View, arrange: Callable[[View], View], atomic: bool = False) -> None:
         """A work item takes the updates along the first axis that ``arrange`` gives in turn."""
         pair = [arrange(t.move(axis, 0)) for t in (updates, index)]
-        for start in range(0, pair[0].shape[0], _SERIAL_UPDATES):
-            values, places = (t.slice(0, start, start + _SERIAL_UPDATES) for t in pair)
+        most = updates.size + 1 if g.target.cpu else _SERIAL_UPDATES
+        for start in range(0, pair[0].shape[0], most):
+            values, places = (t.slice(0, start, start + most) for t in pair)
             g.add(Scatter(into, values, places, indexing, reduction, atomic))
 
     target, n, profile = target.pick(axis, 0), updates.shape[axis], g.target.profile
-    busy = profile.compute_units if g.target.cpu else FEW_OUTPUTS
-    if n <= _SERIAL_UPDATES or target.size >= 16 * busy or not (out.size and target.size):
+    busy = profile.compute_units if g.target.cpu else _BUSY_ITEMS
+    if n <= _SERIAL_UPDATES or target.size >= busy or not (out.size and target.size):
         apply(target, lambda t: t)
         return out
     if x.dtype.itemsize < 4 and x.dtype.kind != "f":  # Atomics need whole words.
@@ -67,9 +70,10 @@ def _scatter(
         return g.cast(wide, x.dtype)
 
     # The updates are shared out among copies of the result, which are combined afterwards. If
-    # enough copies would take more memory than the updates do, work items have to share them.
-    most = min(n // _LEAST_UPDATES, updates.size // out.size, 16 * busy // target.size)
-    atomic = most * target.size < busy and (x.dtype.itemsize < 8 or profile.long_atomics)
+    # enough copies would take much more memory than the updates do, a GPU's items share them.
+    most = min(n // _LEAST_UPDATES, 2 * updates.size // out.size, ceil_div(busy, target.size))
+    has_atomics = not g.target.cpu and (x.dtype.itemsize < 8 or profile.long_atomics)
+    atomic = has_atomics and 4 * most * target.size < busy
     copies = g.new((count := max(most, 1), *out.shape), x.dtype)
     g.assign(copies.slice(0, 0, 1), x)
     g.assign(copies.slice(0, 1, None), full((), _neutral(reduction, x.dtype), x.dtype))
