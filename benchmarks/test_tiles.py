@@ -30,7 +30,7 @@ source, out = (cl.Buffer(queue.context, 0, n) for n in (fmt.nbytes, 12 * width *
 for buffer in source, out:
     cl.enqueue_fill_buffer(queue, buffer, np.uint8(128), 0, buffer.size)
 tiler(source, cb.FrameFormat("nv12", 64, 64, matrix="bt709", range="limited")).finish()
-tiler._idle.clear()  # So that the call's working memory counts.
+tiler._batch.idle.clear()  # So that the call's working memory counts.
 before = psutil.Process().memory_info().rss
 with open("/proc/self/clear_refs", "w") as file:
     file.write("5")  # This resets the peak.

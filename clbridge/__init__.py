@@ -10,7 +10,7 @@ from clbridge.hardware.listing import devices
 from clbridge.hardware.selection import default_queue
 from clbridge.measuring import measure
 from clbridge.opencl.tensor import Tensor
-from clbridge.opencl.wrapping import from_dlpack, wrap
+from clbridge.opencl.wrapping import from_dlpack, queue_for, wrap
 from clbridge.pipeline.pipeline import Pipeline
 from clbridge.pipeline.tiling import Tiler
 from clbridge.postprocess.alignment import alignment
@@ -47,6 +47,7 @@ __all__ = [
     "instance_masks",
     "measure",
     "nms",
+    "queue_for",
     "to_frame",
     "to_onnx",
     "topk",

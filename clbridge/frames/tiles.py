@@ -1,4 +1,4 @@
-"""Where the tiles of a frame lie, and where their results meet."""
+"""Where the tiles of a frame or a tensor lie, and where their results meet."""
 
 from __future__ import annotations
 
@@ -14,7 +14,7 @@ _MAX_SCALE = 16
 
 
 class TileAxis(NamedTuple):
-    """The tiles along one axis of a frame. Lengths are in the frame's pixels.
+    """The tiles along one axis of a frame, or of a tensor. Lengths are in the frame's pixels.
 
     The frame is extended on both sides by ``border`` mirrored pixels, and the tiles stay inside
     that. Its end is extended further only if the frame is shorter than a tile, or does not scale to
@@ -68,7 +68,7 @@ class TileAxis(NamedTuple):
         return length * self.scale.numerator // self.scale.denominator
 
 
-def trimmings(tile: tuple[int, int], result: tuple[int, int]) -> Iterator[tuple[int, int]]:
+def trimmings(tile: tuple[int, ...], result: tuple[int, ...]) -> Iterator[tuple[int, int]]:
     """Yield each pair of a whole scale and a border that explains the size of a tile's result."""
     for scale in range(ceil_div(result[0], tile[0]), _MAX_SCALE + 1):
         border = (tile[0] - result[0] // scale) // 2

@@ -91,7 +91,7 @@ def _check_image(fmt: FrameFormat, plane: int, image: ImageInfo, context: int, l
     if image.context != context:
         raise ValueError(
             f"{label} belongs to another OpenCL context than the queue. Create the image in "
-            "queue.context."
+            "queue.context, or use the queue that clbridge.queue_for gives it."
         )
     if image.type != cl.mem_object_type.IMAGE2D:
         raise ValueError(f"{label} must be a 2D image")

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 from collections.abc import Iterable, Sequence
 from typing import Any, TypeAlias
 
@@ -28,6 +29,8 @@ from clbridge.plans.layout import (
 Source: TypeAlias = Array | cl.MemoryObjectHolder | cl.SVMPointer
 
 _BYTE = np.dtype(np.uint8)
+#: A kept queue keeps its context alive, so only this many are.
+_KEPT_QUEUES = 16
 
 
 def wrap(
@@ -144,6 +147,11 @@ def is_memory(source: object) -> bool:
     )
 
 
+def exports_opencl(source: Any) -> bool:
+    """Whether ``source`` gives OpenCL memory by DLPack."""
+    return hasattr(source, "__dlpack_device__") and source.__dlpack_device__()[0] == dlpack.OPENCL
+
+
 def as_tensor(
     queue: cl.CommandQueue,
     source: Any,
@@ -163,7 +171,7 @@ def as_tensor(
         if source.context != queues.info_of(queue).context:
             raise ValueError(
                 f"{label} belongs to another OpenCL context than the queue. "
-                "Allocate it in queue.context, or use a queue of the array's context."
+                "Allocate it in queue.context, or use the queue that clbridge.queue_for gives it."
             )
         if source.queue is not queue:
             queues.foreign_events(queue, source.events)
@@ -189,6 +197,8 @@ def as_tensor(
         if allocation is not None:
             offset = address_of(array) - allocation.svm_ptr
             return assemble(queue, allocation, array.shape, array.dtype, offset, array.strides)
+    if exports_opencl(source):
+        return from_dlpack(queue, source)
     cure = ""
     if isinstance(source, int):
         cure = " For a cl_mem handle, pass cl.Buffer.from_int_ptr(handle)."
@@ -255,3 +265,53 @@ def from_dlpack(queue: cl.CommandQueue, obj: Any) -> Tensor:
         raise queues.driver_error("importing a DLPack tensor", error) from error
     tensor._lease = queues.Lease(queue, imported)
     return tensor
+
+
+def queue_for(array: Any) -> cl.CommandQueue:
+    """Get a queue in the OpenCL context of another library's array.
+
+    A session on that queue can use the array without a copy. Unless it is the array's own queue,
+    it is not ordered with the other library's work. So let that library finish before clbridge
+    reads its array, and let clbridge finish before that library reads a result. An exchange by
+    DLPack normally does both. The call blocks only if the other library's export does.
+
+    Args:
+        array: A pyopencl array, a buffer, an image, or any array that exports OpenCL memory through
+            DLPack, such as one of pyclesperanto's.
+
+    Returns:
+        A pyopencl array's own queue. For anything else, it is an in-order queue that clbridge
+        keeps, so all the arrays of a context get the same one.
+
+    Raises:
+        TypeError: ``array`` is not in OpenCL memory, or is SVM, which does not tell its context.
+
+    Example:
+        >>> session = cb.Session(cb.queue_for(buffer), "model.onnx")
+    """
+    if isinstance(array, Array) and array.queue is not None:
+        return array.queue
+    try:
+        if isinstance(array, Array):
+            return _kept_queue(array.context, 0)
+        if isinstance(array, cl.MemoryObjectHolder):
+            return _kept_queue(array.get_info(cl.mem_info.CONTEXT), 0)
+        if exports_opencl(array) and (imported := dlpack.consume(array)).data:
+            context = cl.Buffer.from_int_ptr(imported.data).context
+            # Some libraries number all the machine's devices, and not those of the context.
+            index = array.__dlpack_device__()[1]
+            return _kept_queue(context, index if 0 <= index < context.num_devices else 0)
+    except cl.Error as error:
+        raise queues.driver_error("making a queue for an array", error) from error
+    raise TypeError(
+        "queue_for needs a pyopencl Array, a cl.Buffer, or an array that exports OpenCL memory by "
+        f"DLPack, but this {type(array).__name__} has no OpenCL buffer. For host memory, use "
+        "clbridge.default_queue()."
+    )
+
+
+@functools.lru_cache(_KEPT_QUEUES)
+def _kept_queue(context: cl.Context, index: int) -> cl.CommandQueue:
+    queue = cl.CommandQueue(context, context.devices[index])
+    queues.info_of(queue)  # This holds the context.
+    return queue

@@ -5,7 +5,7 @@ from __future__ import annotations
 import os
 from collections.abc import Callable, Sequence
 from pathlib import Path
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -21,8 +21,8 @@ from clbridge.native.network import Network
 from clbridge.native.steps import FramePort, Ref, Steps
 from clbridge.pipeline.frame import Frame
 from clbridge.pipeline.tasks.base import Raw, Task
-from clbridge.pipeline.tiling import tiling_of
-from clbridge.postprocess.stitch import plan_stitch
+from clbridge.pipeline.tile_grid import TileOptions
+from clbridge.postprocess.stitch import place_of, plan_stitch
 from clbridge.preprocess.spec import PreprocessSpec
 
 _NOWHERE = 2**30
@@ -150,34 +150,32 @@ def _in_tiles(
     spec: PreprocessSpec,
     x: Ref,
     y: Ref,
-    options: dict[str, object],
+    options: dict[str, Any],
 ) -> Ref:
     """As a ``Tiler``, but the result is always NCHW."""
     if y.ndim not in (3, 4) or y.shape[0] != x.shape[0]:
         raise ValueError(f"The model must give a picture for each tile, but gives {list(y.shape)}.")
-    order, axes, reach = tiling_of(spec, lambda: y, **options)  # type: ignore[arg-type]
-    across, down = axes = [
-        a._replace(length=n) for a, n in zip(axes, source.upright_size, strict=True)
-    ]
+    grid = TileOptions(spec, **options).grid(y.shape, y.dtype)
+    down, across = axes = grid.over(source.upright_size[::-1])
     size = named("result_width", across.result_length), named("result_height", down.result_length)
     too_large = f"Its result would have over {MAX_SIDE:,} pixels a side. Cut it into parts."
     steps.limits += [(side > MAX_SIDE, too_large) for side in size]
     columns, batch = named("tiles_across", across.tiles), x.shape[0]
     count = named("tiles", columns * down.tiles)
-    corners, places = (steps.scratch((batch, n), np.int32) for n in (2, 6))
+    corners, places = (steps.scratch((batch, n), np.int32) for n in (2, 7))
     cut = source.tile_cutter(spec)
     with steps.loop("batch", ceil_div(count, batch)) as number:
         for item in range(batch):
             index = number * batch + item
             tile = named("tile", lesser(index, count - 1))
-            at = named("column", tile % columns), named("row", tile // columns)
-            starts = (axis.start(i) - axis.border for axis, i in zip(axes, at, strict=True))
-            steps.put(corners, 2 * item, tuple(starts))
-            (left, before, after), (top, above, below) = across.place(at[0]), down.place(at[1])
+            column, row = named("column", tile % columns), named("row", tile // columns)
+            corner = across.start(column) - across.border, down.start(row) - down.border
+            steps.put(corners, 2 * item, corner)
+            *place, above, below = place_of(0, axes, (row, column))
             # A tile that only fills the batch is stitched nowhere.
-            above = where(index < count, above, _NOWHERE)
-            steps.put(places, 6 * item, (left, top, before, above, after, below))
+            steps.put(places, 7 * item, (*place, where(index < count, above, _NOWHERE), below))
         cut(x, corners)
         network.run(steps)
         operands = {"tiles": y, "places": places}
-        return steps.call(plan_stitch, operands, order, "nchw", size, reach, False)["out"]
+        stitching = grid.channels, "first", 1, size[::-1], grid.reach, False
+        return steps.call(plan_stitch, operands, *stitching)["out"]

@@ -1,134 +1,168 @@
-"""``Tiler``: a model over a frame of any size, one batch of tiles at a time."""
+"""``Tiler``: a model over a frame or a tensor of any size, one batch of tiles at a time."""
 
 from __future__ import annotations
 
 import contextlib
-import functools
 import itertools
 import math
-from collections.abc import Callable
-from fractions import Fraction
-from typing import Any, Literal
+from collections.abc import Sequence
+from typing import Any, Literal, NamedTuple
 
 import numpy as np
 import pyopencl as cl
 
-from clbridge.errors import BridgeError, choice, integer
+from clbridge.errors import BridgeError, integer
 from clbridge.frames.format import FrameFormat, upright_size
-from clbridge.frames.records import finite
 from clbridge.frames.tensor_format import free_size, tensor_shape
-from clbridge.frames.tiles import TileAxis, trimmings
-from clbridge.model.signature import admits
+from clbridge.model.signature import TensorInfo, admits, fixed
 from clbridge.opencl import executor, queues
 from clbridge.opencl.operations import execute
 from clbridge.opencl.tensor import Tensor, empty, tensor_layout
-from clbridge.opencl.wrapping import Source
+from clbridge.opencl.wrapping import Source, as_tensor, from_dlpack, svm_behind
+from clbridge.pipeline.tile_grid import TileGrid, TileOptions
 from clbridge.plans.layout import Shape
 from clbridge.plans.planes import by_part
-from clbridge.postprocess.stitch import BLENDABLE, Order, plan_stitch
-from clbridge.preprocess.preprocessor import FrameSource
+from clbridge.postprocess.stitch import place_of, plan_stitch
 from clbridge.preprocess.spec import PreprocessSpec
-from clbridge.preprocess.tiles import plan_tiles
+from clbridge.preprocess.tiles import plan_tensor_tiles, plan_tiles
 from clbridge.session import Session, queue_of, raise_faults
 
 #: If the model's batch size is free, a batch has about this many pixels, and at most this many
 #: tiles.
 _BATCH_PIXELS, _MAX_BATCH = 512 * 512, 16
-_MAX_DENOMINATOR = 256
+#: The kernels count to twice an axis's length in 32 bits.
+_MAX_LENGTH = 2**30 - 1
 _INT32 = np.dtype(np.int32)
 
 
-class Tiler:
-    """Runs a model over a frame of any size in tiles, and stitches the results on the device.
+class _Batch(NamedTuple):
+    """What a trial run has shown about the tiles of one shape."""
 
-    The constructor runs the model once on blank tiles, to learn the shape of its output. Several
-    threads may share one tiler.
+    input_shape: Shape
+    output_shape: Shape
+    grid: TileGrid
+    #: Working memory that no call is using. It is kept because new memory costs page faults on a
+    #: CPU.
+    idle: list[tuple[Tensor, ...]]
+
+
+class _Input(NamedTuple):
+    """A frame or a tensor, as the loop over its tiles sees it."""
+
+    batch: _Batch
+    items: int
+    lengths: Sequence[int]
+    operands: dict[str, Any]
+    #: The function that plans the cutting of a batch, followed by its options.
+    cutting: tuple[Any, ...]
+
+
+class Tiler:
+    """Runs a model over a frame or a tensor of any size in tiles, and stitches the results.
+
+    Pass ``spec`` for frames, or ``tile`` for tensors such as volumes. All the work is on the
+    device, and needs memory for only one batch of tiles. The tiler runs the model once on blank
+    tiles, to learn the shape of its output. Several threads may share one tiler.
+
+    For tensors, each of ``overlap``, ``scale`` and ``border`` is one number, or one per axis.
 
     Args:
-        session: A model with one input and one output, which are both batches of images.
-        spec: The size of a tile, and how pixels become the model's values. Tiles are never resized,
-            so the spec must not letterbox, crop or set an edge length.
-        overlap: How many pixels of context a tile has on each side, including ``border``.
+        session: A model with one input and one output, which are both batches of tiles.
+        spec: For frames, the size of a tile, and how pixels become the model's values. Tiles are
+            never resized, so the spec must not letterbox, crop or set an edge length.
+        tile: For tensors of shape ``[N, C, *axes]``, a tile's length along each of the one to three
+            axes, in array order. If the model's size is fixed, you may leave it out.
+        overlap: How many pixels of context a tile has on each side, including ``border``. The
+            default is 16 for frames. For tensors it is a quarter of the tile's side, up to 16.
         scale: The factor by which the model enlarges a tile. By default, it is worked out from the
             size of the output, and must be a whole number or one over a whole number. Pass any
             other factor, such as 1.5.
         border: How many input pixels the model itself trims from each side of a tile.
         blend: How tiles are joined. ``"crop"`` takes each pixel from one tile. If ``overlap`` is at
             least the radius of the model's receptive field, the result then equals one run on the
-            whole frame. For a model with a stride, the frame, the tile and ``overlap`` must also be
+            whole input. For a model with a stride, the input, the tile and ``overlap`` must also be
             multiples of the stride. ``"feather"`` fades each tile into the next, which hides the
             seams of a model with a larger receptive field.
 
     Raises:
-        ValueError: The spec does not fit the model, or the size of the output does not match
-            ``scale`` and ``border``.
+        ValueError: The spec or the tile does not fit the model, or the size of the output does not
+            match ``scale`` and ``border``.
 
     Example:
         >>> upscaler = cb.Session(queue, "upscaler.onnx")
         >>> tiler = cb.Tiler(upscaler, cb.PreprocessSpec(256, 256), overlap=8, border=7)
+        >>> for_tensors = cb.Tiler(upscaler, tile=(256, 256), overlap=8, border=7)
     """
 
     def __init__(
         self,
         session: Session,
-        spec: PreprocessSpec,
+        spec: PreprocessSpec | None = None,
         *,
-        overlap: int = 16,
-        scale: float | None = None,
-        border: int = 0,
+        tile: int | Sequence[int] | None = None,
+        overlap: int | Sequence[int] | None = None,
+        scale: float | Sequence[float] | None = None,
+        border: int | Sequence[int] = 0,
         blend: Literal["crop", "feather"] = "crop",
     ) -> None:
-        _check_model(session, spec)
+        self._input = info = _sole_input(session)
         self._session, self._spec, self._queue = session, spec, queue_of(session)
         options = session.provider_options if session.provider == "opencl" else {}
         self._cpu = queues.info_of(self._queue).cpu_shaped(options.get("kernels", "auto"))  # type: ignore[arg-type]
+        if spec is not None and tile is not None:
+            raise TypeError("Pass spec for frames or tile for tensors, but not both.")
+        size = _checked_tile(info, tile) if spec is None else _checked_spec(info, spec)
+        self._options = TileOptions(size, overlap=overlap, scale=scale, border=border, blend=blend)
 
-        declared = (session.inputs[0].shape or (None,))[0]
+        declared, channels = (info.shape or (None, None))[:2]
         self._fixed_batch = isinstance(declared, int)
-        fitting = min(max(_BATCH_PIXELS // (spec.width * spec.height), 1), _MAX_BATCH)
-        self._batch = declared if isinstance(declared, int) else fitting
-        #: Working memory that no call is using. It is kept because new memory costs page faults on
-        #: a CPU.
-        self._idle: list[tuple[Tensor, ...]] = []
-        output = functools.cache(lambda: _trial_run(session, spec, self._batch))
-        self._order, self._axes, self._reach = tiling_of(
-            spec, output, overlap=overlap, scale=scale, border=border, blend=blend
-        )
-        self._output_shape = output().shape
+        fitting = min(max(_BATCH_PIXELS // math.prod(self._options.tile), 1), _MAX_BATCH)
+        self._batch_size = n = declared if isinstance(declared, int) else fitting
+        #: It is None until a call, if only a tensor can tell the number of channels.
+        self._batch: _Batch | None = None
+        if spec is not None:
+            self._prepare(tensor_shape(spec, n, (spec.width, spec.height)))
+        elif isinstance(channels, int):
+            self._prepare((n, channels, *self._options.tile))
 
     def __call__(
         self,
-        source: FrameSource,
-        fmt: FrameFormat,
+        source: Any,
+        fmt: FrameFormat | None = None,
         *,
         out: Source | None = None,
         wait_for: queues.WaitFor = None,
     ) -> Tensor:
-        """Run the model over one frame.
+        """Run the model over one frame, or over a tensor.
 
         The call blocks on ONNX Runtime's providers. On ``"opencl"``, it returns once the kernels
         are enqueued, unless they can report an error, such as a bad index or an overflow in half
         precision. Do not modify the source until the result's events are complete.
 
         Args:
-            source: The frame: a buffer, a tensor or a ``cl.Image``, or a tuple with one per plane.
-            fmt: The frame's format.
+            source: A frame is a buffer, a tensor or a ``cl.Image``, or a tuple with one per plane.
+                A tensor has the shape ``[N, C, *axes]`` and any strides. It may also be a pyopencl
+                array or any array with ``__dlpack__``. Its values are cast to the model's dtype,
+                and are not scaled.
+            fmt: The frame's format. Leave it out for a tensor.
             out: A contiguous tensor or a buffer for the result. It must not overlap the source.
             wait_for: Events to wait for first.
 
         Returns:
-            A tensor of the model's dtype and of shape ``[1, C, height * scale, width * scale]``, or
-            with the channels last if that is the spec's layout. The height and width are those of
-            the frame's ``roi``, turned upright. Without ``out``, it is in new memory, which the
-            caller owns.
+            A tensor with the dtype and the channels of the model's output, whose axes are ``scale``
+            times the source's. For a frame, it is ``[1, C, height * scale, width * scale]``, or has
+            the channels last if that is the spec's layout. The height and width are those of the
+            frame's ``roi``, turned upright. Without ``out``, it is in new memory, which the caller
+            owns.
 
         Example:
             >>> y = tiler(buffer, cb.FrameFormat("bgr", 1920, 1080))  # [1, 3, 2160, 3840]
         """
-        if not isinstance(fmt, FrameFormat):
-            raise TypeError(f"fmt must be a FrameFormat, got {type(fmt).__name__}")
         try:
-            return self._run(by_part("source", source), fmt, out, wait_for)
+            given = self._tensor(source, fmt) if self._spec is None else self._frame(source, fmt)
+            if out is not None and not isinstance(out, Source) and hasattr(out, "__dlpack__"):
+                out = as_tensor(self._queue, out, "out")
+            return self._run(given, out, wait_for)
         except BridgeError:
             with contextlib.suppress(BridgeError, cl.Error):  # Its other batches may fail too.
                 raise_faults(self._session)
@@ -136,188 +170,185 @@ class Tiler:
         except cl.Error as error:
             raise queues.driver_error("running the tiles", error) from error
 
-    def _new_memory(self) -> tuple[Tensor, ...]:
-        """Allocate one batch: the tiles, their results, and their positions before and after."""
-        spec, session = self._spec, self._session
-        shape = tensor_shape(spec, self._batch, (spec.width, spec.height))
-        x = session.empty(session.inputs[0].name, shape)
-        y = session.empty(session.outputs[0].name, self._output_shape)
-        return x, y, *(empty(self._queue, (self._batch, n), _INT32) for n in (2, 6))
+    def _frame(self, source: Any, fmt: FrameFormat | None) -> _Input:
+        if not isinstance(fmt, FrameFormat):
+            raise TypeError(
+                f"fmt must be a FrameFormat, got {type(fmt).__name__}. To tile tensors, give the "
+                "tiler tile= in place of a spec."
+            )
+        assert self._batch
+        cutting = plan_tiles, self._spec, self._cpu, fmt
+        return _Input(self._batch, 1, upright_size(fmt)[::-1], by_part("source", source), cutting)
 
-    def _run(
-        self, frame: dict[str, Any], fmt: FrameFormat, out: Any, wait_for: queues.WaitFor
-    ) -> Tensor:
-        queue, spec, cpu, most = self._queue, self._spec, self._cpu, self._batch
-        sides = zip(self._axes, upright_size(fmt), strict=True)
-        across, down = axes = [axis._replace(length=length) for axis, length in sides]
-        stitching = spec.layout, (across.result_length, down.result_length), self._reach, cpu
+    def _tensor(self, source: Any, fmt: FrameFormat | None) -> _Input:
+        if fmt is not None:
+            raise TypeError(
+                "This tiler takes tensors, so leave fmt out. To tile frames, give the tiler a "
+                "PreprocessSpec in place of tile=."
+            )
+        foreign = hasattr(source, "__dlpack__") and svm_behind(source) is None
+        x = (
+            from_dlpack(self._queue, source)
+            if foreign
+            else as_tensor(self._queue, source, "source")
+        )
+        tile, info = self._options.tile, self._input
+        if x.ndim != len(tile) + 2:
+            axes = ", ".join(("D", "H", "W")[-len(tile) :])
+            raise ValueError(
+                f"source must have shape [N, C, {axes}], got {list(x.shape)}. Add a batch or a "
+                "channel axis with None, as in x[None, None]. Give a plain buffer a shape with "
+                "clbridge.wrap."
+            )
+        if not x.size:
+            raise ValueError(f"source has shape {list(x.shape)}, so there is nothing to tile")
+        shape = self._batch_size, x.shape[1], *tile
+        if not admits(info.shape, shape):
+            raise ValueError(
+                f"source {list(x.shape)} has {x.shape[1]} channels, but the model takes {info}. "
+                "The channels are the second axis, so transpose the tensor if they come last."
+            )
+        cutting = plan_tensor_tiles, tile, info.dtype, self._cpu
+        return _Input(self._prepare(shape), x.shape[0], x.shape[2:], {"source": x}, cutting)
+
+    def _prepare(self, shape: Shape) -> _Batch:
+        batch = self._batch
+        if batch is None or batch.input_shape != shape:
+            y = _trial_run(self._session, shape)
+            batch = self._batch = _Batch(shape, y.shape, self._options.grid(y.shape, y.dtype), [])
+        return batch
+
+    def _new_memory(self, batch: _Batch) -> tuple[Tensor, ...]:
+        """Allocate one batch: the tiles, their results, and their positions before and after."""
+        session, columns = self._session, (2 if self._spec else 4, 1 + 3 * len(batch.grid.axes))
+        x = session.empty(self._input.name, batch.input_shape)
+        y = session.empty(session.outputs[0].name, batch.output_shape)
+        return x, y, *(empty(self._queue, (self._batch_size, n), _INT32) for n in columns)
+
+    def _run(self, given: _Input, out: Any, wait_for: queues.WaitFor) -> Tensor:
+        queue, most, grid = self._queue, self._batch_size, given.batch.grid
+        axes = grid.over(given.lengths)
+        size = tuple(axis.result_length for axis in axes)
+        if max(*given.lengths, *size) > _MAX_LENGTH:
+            raise ValueError(
+                f"An axis of the source or of the result has over {_MAX_LENGTH:,} values. Cut the "
+                "source into parts."
+            )
+        stitching = grid.channels, self._options.channels, given.items, size, grid.reach, self._cpu
         try:
-            memory = self._idle.pop()
+            memory = given.batch.idle.pop()
         except IndexError:
-            memory = self._new_memory()
+            memory = self._new_memory(given.batch)
         x, y, corners, places = memory
 
-        tiles = ((i, j) for j in range(down.tiles) for i in range(across.tiles))
+        def corner_of(item: int, *tile: int) -> list[int]:
+            starts = [axis.start(i) - axis.border for axis, i in zip(axes, tile, strict=True)][::-1]
+            return starts if self._spec else [*(*starts, 0, 0)[:3], item]
+
+        tiles = itertools.product(range(given.items), *(range(axis.tiles) for axis in axes))
         while batch := list(itertools.islice(tiles, most)):
             # If the model's batch size is fixed, the last tile is repeated to fill the batch.
             used, n = len(batch), most if self._fixed_batch else len(batch)
-            starts = [(across.start(i), down.start(j)) for i, j in batch + batch[-1:] * (n - used)]
-            corners[:n].set(np.array(starts, _INT32) - across.border, async_=True)
-            operands = frame | {"corners": corners[:n], "tiles": x[:n], "out": out}
-            execute("cut tiles", queue, operands, wait_for, plan_tiles, spec, cpu, fmt)
+            rows = [corner_of(*tile) for tile in batch + batch[-1:] * (n - used)]
+            corners[:n].set(np.array(rows, _INT32), async_=True)
+            operands = given.operands | {"corners": corners[:n], "tiles": x[:n], "out": out}
+            execute("cut tiles", queue, operands, wait_for, *given.cutting)
 
             # DirectML cannot write in place to a part of a shared buffer.
             part = None if n < most and tensor_layout(y).storage.shared else y[:n]
             (results,) = self._session.run(x[:n], out=part, is_blocking=False).values()
 
-            found = np.array([list(map(TileAxis.place, axes, tile)) for tile in batch], _INT32)
-            places[:used].set(found.swapaxes(1, 2).reshape(used, 6), async_=True)
+            rows = [place_of(item, axes, tile) for item, *tile in batch]
+            places[:used].set(np.array(rows, _INT32), async_=True)
             operands = {
                 "tiles": y if part is not None else results,
                 "places": places[:used],
                 "out": out,
             }
-            out = execute(
-                "stitch tiles", queue, operands, None, plan_stitch, self._order, *stitching
-            )["out"]
+            out = execute("stitch tiles", queue, operands, None, plan_stitch, *stitching)["out"]
         # On Intel's CPU runtime, a thread that waits for a marker lends its core to the kernels.
         executor.record(queues.enqueue_marker(queue, None), list(out.events), [out])
         queue.flush()
-        self._idle.append(memory)
+        given.batch.idle.append(memory)
         raise_faults(self._session)
         return out  # type: ignore[no-any-return]
 
 
-def tiling_of(
-    spec: PreprocessSpec,
-    output: Callable[[], Any],
-    *,
-    overlap: int,
-    border: int,
-    scale: float | None = None,
-    blend: str = "crop",
-) -> tuple[Order, list[TileAxis], int]:
-    """Return the axes of a batch's ``output``, the tiles along x and y, and a blend's reach."""
-    overlap, border = integer("overlap", overlap, 0), integer("border", border, 0)
-    feather = choice("blend", blend, ("crop", "feather")) == "feather"
-    wanted = None if scale is None else _fraction(scale)
-    tile = spec.width, spec.height
-    if overlap < border:
-        raise ValueError(
-            "overlap includes the border that the model trims, so it must be at least "
-            f"{border}; got {overlap}"
-        )
-    if 2 * overlap >= min(tile):
-        raise ValueError(
-            f"overlap={overlap} on each side leaves nothing of a {spec.width}x{spec.height} "
-            f"tile. Pass at most {(min(tile) - 1) // 2}, or use larger tiles."
-        )
-    y = output()
-    order, found = _read_output(y.shape, spec, border, wanted)
-    axes = [TileAxis(0, side, overlap, border, found) for side in tile]
-    if any(axis.step % found.denominator for axis in axes):
-        raise ValueError(
-            f"With a scale of {found}, the tile's size minus twice the overlap must be a "
-            f"multiple of {found.denominator}, but it is "
-            f"{axes[0].step}x{axes[1].step}. Change overlap or the tile's size."
-        )
-    reach = axes[0].reach if feather else 0
-    if feather and not reach:
-        raise ValueError(
-            "blend='feather' needs the results of neighbouring tiles to overlap, but with "
-            f"overlap={overlap} and border={border} they do not. Pass a larger overlap."
-        )
-    if feather and y.dtype not in BLENDABLE:
-        raise TypeError(
-            "blend='feather' works only on float32, float16 or uint8, but the model's output "
-            f"is {y.dtype}. Pass blend='crop'."
-        )
-    return order, axes, reach
-
-
 def result_size(tiler: Tiler, fmt: FrameFormat) -> list[int]:
-    sides = zip(tiler._axes, upright_size(fmt), strict=True)
-    return [axis._replace(length=length).result_length for axis, length in sides]
+    """The width and the height of a frame's result."""
+    assert tiler._batch
+    return [axis.result_length for axis in tiler._batch.grid.over(upright_size(fmt)[::-1])][::-1]
 
 
-def _trial_run(session: Session, spec: PreprocessSpec, batch: int) -> Tensor:
+def _trial_run(session: Session, shape: Shape) -> Tensor:
     """Run a batch of blank tiles, since few models with a free size declare the output's shape."""
-    blank = np.zeros(tensor_shape(spec, batch, (spec.width, spec.height)), spec.dtype)
     raise_faults(session)
-    x = session.empty(session.inputs[0].name, blank.shape)
-    x.set(blank, async_=True)
+    x = session.empty(session.inputs[0].name, shape)
+    x.set(np.zeros(shape, x.dtype), async_=True)
     (y,) = session.run(x, is_blocking=False).values()
     with contextlib.suppress(BridgeError):  # Blank tiles need not be a valid input.
         raise_faults(session)
-    if y.ndim not in (3, 4) or not y.size or len(y) != batch:
+    if x.ndim - y.ndim not in (0, 1) or not y.size or len(y) != len(x):
         cure = (
             " If the model does not really accept any batch size, set the size with the session's "
-            "dims." * (batch > 1)
+            "dims."
         )
         raise ValueError(
-            "The model must give a picture for each tile, but an input of shape "
-            f"{list(blank.shape)} gives an output of shape {list(y.shape)}.{cure}"
+            f"The model must give a {('signal', 'picture', 'volume')[x.ndim - 3]} for each tile, "
+            f"but an input of shape {list(shape)} gives an output of shape {list(y.shape)}."
+            f"{cure if len(x) > 1 else ''}"
         )
     return y
 
 
-def _check_model(session: Session, spec: PreprocessSpec) -> None:
+def _sole_input(session: Session) -> TensorInfo:
     if not isinstance(session, Session):
         raise TypeError(f"session must be a Session, got {type(session).__name__}")
-    if not isinstance(spec, PreprocessSpec):
-        raise TypeError(f"spec must be a PreprocessSpec, got {type(spec).__name__}")
     if len(session.inputs) != 1 or len(session.outputs) != 1:
         raise ValueError(
             f"A tiled model must have one input and one output, but this is {session!r}. Remove "
             "the other outputs with onnx.utils.extract_model."
+        )
+    return session.inputs[0]
+
+
+def _checked_spec(info: TensorInfo, spec: PreprocessSpec) -> PreprocessSpec:
+    if not isinstance(spec, PreprocessSpec):
+        raise TypeError(
+            f"spec must be a PreprocessSpec, got {type(spec).__name__}. To tile tensors, pass "
+            "tile= by name."
         )
     if spec.fit != "stretch" or spec.crop_fraction != 1 or free_size(spec):
         raise ValueError(
             "Tiles are never resized, so leave fit, crop_fraction, shortest_edge and longest_edge "
             "out of the spec. To process only a part of the frame, give its format a roi."
         )
-    (info,), size = session.inputs, (spec.width, spec.height)
     batch = (info.shape or (1,))[0]
-    shape = tensor_shape(spec, batch if isinstance(batch, int) else 1, size)
+    shape = tensor_shape(spec, batch if isinstance(batch, int) else 1, (spec.width, spec.height))
     if info.dtype != spec.dtype or not admits(info.shape, shape):
         raise ValueError(
             f"The spec makes tiles of {spec.dtype}{list(shape)}, but the model takes {info}. Use "
             "PreprocessSpec.from_model(session) to get the model's size, layout and dtype."
         )
+    return spec
 
 
-def _fraction(scale: float) -> Fraction:
-    found = Fraction(finite("scale", scale)).limit_denominator(_MAX_DENOMINATOR)
-    if found <= 0 or not math.isclose(found, scale, rel_tol=1e-6):
-        raise ValueError(f"scale must be a positive ratio, such as 2, 1.5 or 1 / 8; got {scale}")
-    return found
-
-
-def _sizes(shape: Shape, spec: PreprocessSpec) -> dict[Order, tuple[int, int]]:
-    """Return the output's width and height for each possible axis order, the spec's first."""
-    orders: list[Order] = [spec.layout, "nchw", "nhwc"] if len(shape) == 4 else ["nhw"]
-    return {order: (shape[order.index("w")], shape[order.index("h")]) for order in orders}
-
-
-def _read_output(
-    shape: Shape, spec: PreprocessSpec, border: int, scale: Fraction | None
-) -> tuple[Order, Fraction]:
-    """Find the output's axis order, which may differ from the input's, and the model's scale."""
-    inner, sizes = (spec.width - 2 * border, spec.height - 2 * border), _sizes(shape, spec)
-    for order, size in sizes.items():
-        across, down = map(Fraction, size, inner)
-        # A scale is usually n or 1/n. Any other ratio more likely means that border is missing.
-        usual = 1 in (across.numerator, across.denominator)
-        if across == down and (across == scale if scale else usual):
-            return order, across
-    size = max(sizes.values(), key=min)
-    guess = next(trimmings((spec.width, spec.height), size), None)
-    cure = (
-        "That fits scale={} and border={}.".format(*guess)
-        if guess
-        else "Pass the scale, and the border that the model trims from each side."
-    )
-    raise ValueError(
-        f"The model turns a {spec.width}x{spec.height} tile into {size[0]}x{size[1]}, which does "
-        f"not fit border={border} with {f'scale={scale}' if scale else 'any whole scale'}. {cure}"
-    )
+def _checked_tile(info: TensorInfo, tile: Any) -> Shape:
+    declared = info.shape[2:] if info.shape else None
+    if declared is not None and not 1 <= len(declared) <= 3:
+        raise ValueError(
+            f"A tiled model must take [N, C, *axes] with one to three axes, but this takes {info}."
+        )
+    if tile is None and (tile := fixed(declared)) is None:
+        raise TypeError(
+            f"The model takes {info}, which does not fix the size of a tile. Pass tile= for "
+            "tensors, or a PreprocessSpec for frames."
+        )
+    sides = tile if np.iterable(tile) else [tile] * len(declared or [None])
+    sides = tuple(integer("tile", side, 1) for side in sides)
+    if not 1 <= len(sides) <= 3 or not admits(declared, sides):
+        raise ValueError(
+            f"tile={sides} does not fit the model, which takes {info}. Pass a length for each of "
+            "the one to three axes after the batch and the channels, in that order."
+        )
+    return sides

@@ -187,7 +187,7 @@ def check_fits(label: str, layout: Layout, context: int) -> None:
     if storage.context and storage.context != context:
         raise ValueError(
             f"{label} belongs to another OpenCL context than the queue. "
-            "Allocate it in queue.context, or use a queue of the buffer's context."
+            "Allocate it in queue.context, or use the queue that clbridge.queue_for gives it."
         )
     if layout.start < 0 or layout.stop > storage.size:
         problem = "starts before its buffer" if layout.start < 0 else "is too big for its buffer"

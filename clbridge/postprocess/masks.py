@@ -18,6 +18,7 @@ from clbridge.opencl.wrapping import Source
 from clbridge.plans.layout import DType, Shape
 from clbridge.plans.recorder import Recorder
 from clbridge.plans.references import ABSENT, TensorRef
+from clbridge.plans.strided import row_grid
 from clbridge.postprocess import pictures
 from clbridge.postprocess.checks import (
     FLOAT32,
@@ -208,7 +209,7 @@ def _plan_instances(recorder: Recorder, level: float, geometry: Geometries, cpu:
     logits, combine = recorder.scratch((batch, n, height, width), FLOAT32), masks.program["combine"]
     recorder.launch(
         combine,
-        *pictures.grid(recorder.profile, cpu, width, height, batch * n),
+        *row_grid(recorder.profile, cpu, width, height, batch * n),
         out=logits,
         width=width,
         height=height,
@@ -253,7 +254,7 @@ class _Masks:
             stored = pictures.as_stored(logits, geometry)
             self._recorder.launch(
                 kernel,
-                *pictures.grid(self._recorder.profile, self._cpu, width, height, depth),
+                *row_grid(self._recorder.profile, self._cpu, width, height, depth),
                 out=out,
                 width=width,
                 height=height,

@@ -1,23 +1,14 @@
-"""What the kernels that make pictures share: their grid, and their view of a tensor."""
+"""What the kernels that make pictures share: their view of a tensor."""
 
 from __future__ import annotations
 
 from clbridge.frames.geometry import ORIENTATIONS, Geometry
 from clbridge.integers import ceil_div
 from clbridge.plans.layout import DType
-from clbridge.plans.profile import Profile
-from clbridge.plans.programs import Grid
 from clbridge.plans.references import TensorRef
 from clbridge.postprocess.checks import FLOAT32
 
 _WINDOW = 8  # Floats, as in gather.cl.
-
-
-def grid(profile: Profile, cpu: bool, width: int, height: int, depth: int = 1) -> tuple[Grid, Grid]:
-    """The grid and the work group for FOR_EACH_RUN in picture.cl."""
-    if cpu:
-        return (min(width, 1), height, depth), (1, 1, 1)
-    return (width, height, depth), (*profile.pixel_group, 1)
 
 
 def as_stored(tensor: TensorRef, geometry: Geometry | None) -> TensorRef:

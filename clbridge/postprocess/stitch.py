@@ -1,53 +1,66 @@
-"""Planning the launches that put a batch of tiles' results into the whole frame's."""
+"""Planning the launches that put a batch of tiles' results into the whole frame's or tensor's."""
 
 from __future__ import annotations
 
+from collections.abc import Sequence
 from typing import Literal, TypeAlias
 
 import numpy as np
 
-from clbridge.plans.layout import check_kernel_access
+from clbridge.frames.tiles import TileAxis
+from clbridge.plans.layout import Shape, check_kernel_access
 from clbridge.plans.recorder import Recorder
-from clbridge.plans.strided import plan_copy
+from clbridge.plans.strided import plan_copy, row_grid
 
 #: The types that can be blended, in the order of BLEND in stitch.cl.
 BLENDABLE = tuple(map(np.dtype, ("float32", "float16", "uint8")))
 
+#: Where a batch has its channels: before the tiled axes, after them, or nowhere.
+Channels: TypeAlias = Literal["first", "last", "none"]
 
-#: The axes of a model's output.
-Order: TypeAlias = Literal["nchw", "nhwc", "nhw"]
+
+def place_of(item: int, axes: Sequence[TileAxis], tile: Sequence[int]) -> list[int]:
+    """A row of "places", for the tile that has these indices along the axes."""
+    places = [axis.place(index) for axis, index in zip(axes, tile, strict=True)]
+    return [item, *(number for place in reversed(places) for number in place)]
 
 
 def plan_stitch(
-    recorder: Recorder, order: Order, layout: str, size: tuple[int, int], reach: int, cpu: bool
+    recorder: Recorder,
+    given: Channels,
+    wanted: Channels,
+    items: int,
+    size: Shape,
+    reach: Shape,
+    cpu: bool,
 ) -> None:
-    """Copy one of the "tiles" to "out" per row of "places". ``layout`` is that of "out"."""
-    tiles, places = recorder.input("tiles"), recorder.input("places")
-    lengths = {"c": 1} | dict(zip(order, tiles.shape, strict=True))
-    width, height, channels = lengths["w"], lengths["h"], lengths["c"]
-    if order != layout and channels > 1:
-        given = tiles.transpose(*map(order.index, layout))
-        tiles = recorder.scratch(given.shape, given.dtype)
-        plan_copy(recorder, tiles, given)
-    planes, depth = (channels, 1) if layout == "nchw" else (1, channels)
-    shape = tuple((lengths | {"n": 1, "w": size[0], "h": size[1]})[axis] for axis in layout)
+    """Copy one of the "tiles" to "out" per row of "places". The axes are in array order."""
+    tiles, places, rank = recorder.input("tiles"), recorder.input("places"), len(size)
+    tile = tiles.shape[2:] if given == "first" else tiles.shape[1 : 1 + rank]
+    channels = {"first": tiles.shape[1], "last": tiles.shape[-1], "none": 1}[given]
+    if given != wanted and channels > 1:
+        moved = (rank + 1, *range(1, rank + 1)) if given == "last" else (*range(2, rank + 2), 1)
+        turned = tiles.transpose(0, *moved)
+        tiles = recorder.scratch(turned.shape, turned.dtype)
+        plan_copy(recorder, tiles, turned)
+    planes, depth = (channels, 1) if wanted == "first" else (1, channels)
+    shape = (items, channels, *size) if wanted == "first" else (items, *size, channels)
     out = recorder.result("out", shape, tiles.dtype)
-    blend = BLENDABLE.index(tiles.dtype) + 1 if reach else 0
+    blend = BLENDABLE.index(tiles.dtype) + 1 if any(reach) else 0
     if blend:
         check_kernel_access("out", out.layout, write=False)
-    macros = {"LANES": 1, "CPU": cpu, "BYTES": tiles.dtype.itemsize, "BLEND": blend}
+    macros = {"LANES": 1, "CPU": cpu, "AXES": rank, "BYTES": tiles.dtype.itemsize, "BLEND": blend}
     kernel = recorder.program("postprocess/stitch.cl", macros)["stitch"]
-    across, group = (1, (1, 1, 1)) if cpu else (width * depth, (*recorder.profile.pixel_group, 1))
+    width, height, slices = (*tile[::-1], 1, 1)[:3]
     for n in range(places.shape[0]):
         recorder.launch(
             kernel,
-            (across, height, planes),
-            group,
+            *row_grid(recorder.profile, cpu, width * depth, height, slices * planes),
             tile=tiles.item(n),
-            tile_size=(width, height),
+            tile_size=(width, height, slices, planes),
             out=out,
-            size=size,
+            size=(*size[::-1], 1, 1, 1)[:4],
             depth=depth,
             places=places.item(n),
-            reach=reach,
+            reach=reach[::-1],
         )

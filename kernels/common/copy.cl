@@ -1,10 +1,13 @@
 // Copies a tensor between any two sets of strides. A work item moves one word.
 //
-// WORD_BYTES  1, 2, 4, 8 or 16; every address is a multiple of it
+// WORD_BYTES      1, 2, 4, 8 or 16; every address is a multiple of it
+// SOURCE, TARGET  in place of WORD_BYTES, for a work item that casts one element
 
 #include "common/parameters.cl"
 
-#if WORD_BYTES == 16
+#ifdef TARGET
+#include "common/types.cl"
+#elif WORD_BYTES == 16
 typedef uint4 word;
 #elif WORD_BYTES == 8
 typedef uint2 word;
@@ -35,6 +38,10 @@ kernel void copy_strided(OUTPUT(target), INPUT(source), long8 shape, long8 targe
     if (x < shape.s0 && y < shape.s1) {
         target_offset += x * target_strides.s0 + y * target_strides.s1;
         source_offset += x * source_strides.s0 + y * source_strides.s1;
+#ifdef TARGET
+        cast(FIRST(uchar, target), FIRST(const uchar, source));
+#else
         *FIRST(word, target) = *FIRST(const word, source);
+#endif
     }
 }

@@ -1,5 +1,6 @@
 // A batch of tiles from one frame, pixel for pixel. Beyond its edges the frame is mirrored.
 
+#include "common/mirror.cl"
 #include "preprocess/run_write.cl"
 
 typedef struct {
@@ -10,14 +11,10 @@ typedef struct {
     int backwards_x, backwards_y;
 } tile_plan;
 
-// The stored position of the upright pixel `i`. A mirror does not repeat the pixel at the edge.
+// The stored position of the upright pixel `i`.
 INLINE int stored_position(int i, int origin, int length, int backwards)
 {
-    if ((uint)i >= length) {
-        const int period = GREATER(2 * length - 2, 1);
-        i = GREATER(i, -i) % period;
-        i = LESSER(i, period - i);
-    }
+    i = mirrored(i, length);
     return origin + (backwards ? length - 1 - i : i);
 }
 

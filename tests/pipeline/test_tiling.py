@@ -2,6 +2,7 @@
 
 import concurrent.futures
 import itertools
+import math
 
 import numpy as np
 import pyopencl as cl
@@ -148,19 +149,20 @@ def test_an_image_as_the_source(queue, kernels):
 def feathered(x, tile, overlap):
     """MEAN's tiles as a weighted sum, by the manual's description."""
 
-    def shares(length):
+    def shares(length, overlap):
         starts = [*range(0, length - tile, tile - 2 * overlap), length - tile]
         seams = np.array([(a + b + tile) // 2 for a, b in itertools.pairwise(starts)])
-        t = np.clip((np.arange(length) + 0.5 - seams[:, None] + overlap) / (2 * overlap), 0, 1)
+        past = np.arange(length) + 0.5 - seams[:, None]
+        t = np.clip((past + overlap) / (2 * overlap), 0, 1) if overlap else past > 0
         fades = np.vstack([np.ones(length), 3 * t**2 - 2 * t**3, np.zeros(length)])
         return zip(starts, -np.diff(fades, axis=0), strict=True)
 
-    return sum(
-        x[..., top : top + tile, left : left + tile].mean((2, 3), keepdims=True)
-        * np.outer(down, across)
-        for top, down in shares(x.shape[2])
-        for left, across in shares(x.shape[3])
-    )
+    total, overlaps = 0, np.broadcast_to(overlap, x.ndim - 2)
+    for along in itertools.product(*map(shares, x.shape[2:], overlaps)):
+        starts, weights = zip(*along, strict=True)
+        part = x[..., *(slice(start, start + tile) for start in starts)]
+        total += part.mean(tuple(range(2, x.ndim)), keepdims=True) * math.prod(np.ix_(*weights))
+    return total
 
 
 @pytest.mark.kernels

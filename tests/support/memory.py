@@ -23,6 +23,13 @@ def tensor_of(queue, array, flags=F.READ_WRITE):
     return cb.wrap(queue, buffer_of(queue, array, flags), array.shape, array.dtype)
 
 
+class Foreign:
+    """Another library's array, which offers nothing but DLPack."""
+
+    def __init__(self, tensor):
+        self.__dlpack__, self.__dlpack_device__ = tensor.__dlpack__, tensor.__dlpack_device__
+
+
 def contents(queue, buffer, dtype=np.uint8):
     queue.finish()
     readable = cl.Buffer(queue.context, F.READ_WRITE, buffer.size)
