@@ -1,7 +1,7 @@
 """Runs the manual's code and commands, and checks its links.
 
-The README's program and the tutorial run as pasted. An excerpt on any other page runs in a small
-world that has the names which it takes for granted.
+The README's program and the first examples of each way in run as pasted. Any other excerpt runs in
+a small world that has the names which it takes for granted.
 """
 
 import json
@@ -44,13 +44,18 @@ RECURRENT = model(
 DEPTH = model(
     "(float[1, 3, 8, 8] x) => (float[1, 1, 8, 8] y) { y = ReduceL2 <axes = [1]> (x) }", 17
 )
-#: The tutorial's last section needs these. The test data has the same networks under other names.
+#: The heading that ends each page's first example.
+OPENINGS = {"python.md": "## Pipelines", "command-line.md": "## `clbridge run`"}
+#: The first commands need these. The test data has the same networks under other names.
 TRAINED = {
     "face_detection_yunet_2023mar.onnx": "yunet_n_320_320.onnx",
     "super-resolution-10.onnx": "super_resolution.onnx",
 }
 #: What marks the blocks that have a test of their own.
-TESTED_APART = ("program.ramp", "cv2.UMat(", "@rule(", "PixelFormat(", "HEADS[", "clip.nv12")
+TESTED_APART = (
+    "program.ramp", "cv2.UMat(", "@rule(", "PixelFormat(", "HEADS[", "clip.nv12",
+    "ORT_ENABLE_EXTENDED", "optimize_model",
+)  # fmt: skip
 
 
 def text_of(name):
@@ -62,14 +67,27 @@ def fenced(text):
     return re.findall(r"^```(\w+)\n(.*?)^```", text, re.M | re.S)
 
 
+def opening(name):
+    """The start of a page, if its blocks depend on one another."""
+    return text_of(name).partition(OPENINGS[name])[0] if name in OPENINGS else ""
+
+
 def blocks(language):
-    """Those of every page but the tutorial, whose blocks depend on one another."""
-    return [
-        pytest.param(code, id=f"{name}-{number}")
+    """Those that stand alone."""
+    codes = {
+        name: [c for of, c in fenced(text_of(name).removeprefix(opening(name))) if of == language]
         for name in PAGES
-        if name != "tutorial.md"
-        for number, code in enumerate(code for of, code in fenced(text_of(name)) if of == language)
-    ]
+    }
+    return [pytest.param(c, id=f"{name}-{n}") for name in PAGES for n, c in enumerate(codes[name])]
+
+
+def run_block(code, names, capsys):
+    """A comment after a ``print`` must be what it prints, unless it starts with a capital."""
+    exec(code, names)
+    out = capsys.readouterr().out
+    promised = re.findall(r"^print\(.*\)\s+# ([^A-Z].*)", code, re.M)
+    assert [line for line in out.splitlines() if line in promised] == promised, out
+    return out
 
 
 def block(text):
@@ -116,18 +134,14 @@ def world(queue, folder):
         "preprocess": cb.Preprocessor(queue, spec), "geometry": spec.geometry(fmt), "found": found,
         **dict.fromkeys(["buffer", "frame", "first", "second"], buffer), "camera": [buffer] * 3,
         **dict.fromkeys(["first_format", "second_format"], fmt), "event": cl.enqueue_marker(queue),
-        "x": zeros(1, 3, 640, 640), "tensor": zeros(4), "points": [[1, 2]],
+        "x": zeros(1, 3, 640, 640), "sequence": [zeros(2)] * 2,
         "logits": zeros(1, 3, 8, 8), "prototypes": zeros(1, 8, 8, 8), "output": zeros(1, 84, 8400),
-        "enhanced": zeros(1, 3, 640, 640), "sequence": [zeros(2)] * 2,
     }  # fmt: skip
 
 
 @pytest.fixture
 def follow(command, no_children, tmp_path, monkeypatch, capsys):
-    """Runs a text's blocks in order, in an empty folder and with no names given.
-
-    A comment after a ``print`` must be what it prints. Gives the names and all that was printed.
-    """
+    """Runs a text's blocks in order, in an empty folder. Gives the names and what was printed."""
     monkeypatch.chdir(tmp_path)
     names = {}
 
@@ -135,11 +149,7 @@ def follow(command, no_children, tmp_path, monkeypatch, capsys):
         printed = ""
         for language, code in steps:
             if language == "python":
-                exec(code, names)
-                out = capsys.readouterr().out
-                promised = re.findall(r"^print\(.*\)\s+# (.*)", code, re.M)
-                assert [line for line in out.splitlines() if line in promised] == promised, out
-                printed += out
+                printed += run_block(code, names, capsys)
             for words in commands_in(code):
                 status, out, err = command(*briefly(words))
                 assert status == 0, err
@@ -157,44 +167,61 @@ def test_the_readmes_program_and_commands(follow):
 
 
 @pytest.mark.any_system
-def test_the_tutorial(follow):
-    _, printed = follow(fenced(text_of("tutorial.md").partition("## Use trained models")[0]))
+def test_the_complete_program(follow):
+    follow(fenced(opening("python.md")))
     outlined = np.array(Image.open("outlined.png"))
     assert outlined[[103, 120, 240, 360], [160, 160, 337, 463], :3].tolist() == [
         [0, 255, 0], [255, 255, 255], [0, 255, 0], [0, 255, 0],
     ]  # fmt: skip
-    assert "[304, 224, 336, 256]" in printed and Path("results/discs.detect.png").exists()
-    assert 'session = cb.Session(queue, "twice.onnx"' in printed
-
-    expected = cv2.resize(cv2.imread("photo.jpg"), None, fx=2, fy=2, interpolation=cv2.INTER_CUBIC)
-    for name in ("large.png", "results/photo.image.png"):
-        # The first is made from the photo as it was before it was saved as a JPEG.
-        assert cv2.PSNR(cv2.imread(name), expected) > 35, name
 
 
 @pytest.mark.sweep
 @pytest.mark.any_system
-def test_the_tutorial_with_trained_models(follow, data):
-    before, _, after = text_of("tutorial.md").partition("## Use trained models")
-    assert re.findall(r"^hf download \S+ (\S+)", after, re.M) == list(TRAINED)
+def test_the_first_commands(follow, data):
+    from matplotlib import cbook
+
+    text = opening("command-line.md")
+    assert re.findall(r"^hf download \S+ (\S+)", text, re.M) == list(TRAINED)
     for name, ours in TRAINED.items():
         shutil.copyfile(data / "models" / ours, name)
-    names, _ = follow([*(step for step in fenced(before) if step[0] == "python"), *fenced(after)])
-    assert_allclose(names["faces"]["xyxy"], [[178, 128, 353, 337]], atol=15)
-    assert Path("faces/photo.detect.png").exists()
+    shutil.copyfile(cbook.get_sample_data("grace_hopper.jpg", asfileobj=False), "photo.jpg")
+    _, printed = follow(fenced(text))
+    face = re.findall(r"\[(\d+), (\d+), (\d+), (\d+)\]", printed)[0]
+    assert_allclose(np.float32(face), [178, 128, 353, 337], atol=15)
+    assert Path("faces/photo.detect.png").exists() and Path("bench.png").exists()
     assert cv2.imread("tripled/photo.image.png").shape == (1800, 1536, 3)
+    assert 'session = cb.Session(queue, "face_detection' in printed
+
+
+@pytest.mark.sweep
+@pytest.mark.costly
+def test_a_model_saved_at_the_extended_level(world, data):
+    shutil.copy(data / "models" / "yolox_nano.onnx", ".")
+    exec(block("ORT_ENABLE_EXTENDED"), world)
+    assert "FusedConv" in {node.op_type for node in onnx.load("extended.onnx").graph.node}
+    assert world["session"].cpu_nodes == ()
+
+
+@pytest.mark.sweep
+@pytest.mark.costly
+@pytest.mark.network
+def test_a_model_after_the_transformer_optimiser(world, capsys):
+    machine.module("torch")
+    machine.minilm()
+    run_block(block("optimize_model"), world, capsys)
+    assert "Attention" in {node.op_type for node in onnx.load("minilm.onnx").graph.node}
 
 
 @pytest.mark.filterwarnings("ignore:The queue is on")
 @pytest.mark.parametrize(
     "code", [p for p in blocks("python") if not any(text in p.values[0] for text in TESTED_APART)]
 )
-def test_python(world, code):
+def test_python(world, code, capsys):
     if "session.state" in code:
         world["session"] = cb.Session(world["queue"], RECURRENT, provider="cpu")
     if "upscaler.onnx" in code:
         onnx.save(UPSCALER, "upscaler.onnx")
-    exec(code, world)
+    run_block(code, world, capsys)
     world["queue"].finish()
 
 
@@ -222,12 +249,12 @@ def test_the_program_for_windows(data, choice_of_device, tmp_path, monkeypatch, 
 
 
 def test_adding_an_operator(queue):
-    gelu = onnx.parser.parse_model("""<ir_version: 8, opset_import: ["": 17, "com.microsoft": 1]>
-        g (float[9] x) => (float[9] y) { y = com.microsoft.QuickGelu <alpha = 1.5> (x) }""")
+    gate = onnx.parser.parse_model("""<ir_version: 8, opset_import: ["": 17, "com.example": 1]>
+        g (float[9] x) => (float[9] y) { y = com.example.Gate <alpha = 1.5> (x) }""")
     x = np.linspace(-4, 4, 9, dtype="f")
     with mock.patch.dict(RULES):
         exec(block("@rule("), {})
-        session = cb.Session(queue, gelu, provider="opencl", cpu_fallback=False)
+        session = cb.Session(queue, gate, provider="opencl", cpu_fallback=False)
         y = session.run(tensor_of(queue, x))["y"].get()
     assert_allclose(y, x / (1 + np.exp(-1.5 * x)), rtol=1e-5)
 

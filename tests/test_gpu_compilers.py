@@ -138,7 +138,7 @@ def test_the_main_loop_is_counted():
 
 
 def missed(*case, reason):
-    """A case that is known to fall short, as docs/gpu.md says."""
+    """A case that is known to fall short, as docs/architecture.md says."""
     mark = pytest.mark.xfail(strict=True, raises=AssertionError, reason=reason)
     return pytest.param(*case, marks=mark)
 

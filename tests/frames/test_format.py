@@ -76,5 +76,5 @@ def test_refusals(arguments, keywords, error, message):
 
 
 def test_the_manual_lists_every_name():
-    page = (machine.ROOT / "docs/formats.md").read_text("utf-8")
+    page = (machine.ROOT / "docs/frames.md").read_text("utf-8")
     assert [n for n in ALIASES if f"`{n}`" not in page and f"`{n}le`" not in page] == []

@@ -38,22 +38,22 @@ ALIASES = """\
 
 #: Each section's title, the page of the manual that explains it, and its names.
 SECTIONS = [
-    ("Choosing a device", "providers.md", "default_queue devices Device OpenCLDevice"),
-    ("Pipelines", "pipelines.md", "Pipeline"),
-    ("Tensors", "tensors.md", "wrap from_dlpack Tensor"),
-    ("Running a model", "sessions.md", "Session State TensorInfo Transfer Node BridgeError"),
+    ("Choosing a device", "providers.md", "default_queue queue_for devices Device OpenCLDevice"),
+    ("Pipelines", "python.md#pipelines", "Pipeline"),
+    ("Tensors", "python.md#tensors", "wrap from_dlpack Tensor"),
+    ("Running a model", "python.md#sessions", "Session State TensorInfo Transfer Node BridgeError"),
     (
         "Pre-processing",
-        "preprocessing.md",
+        "frames.md",
         "FrameFormat PreprocessSpec Preprocessor Geometry alignment to_onnx",
     ),
-    ("Tiles", "tiles.md", "Tiler"),
+    ("Tiles and volumes", "volumes.md", "Tiler normalize"),
     (
         "Post-processing",
-        "postprocessing.md",
+        "results.md",
         "topk detect nms Detections class_map binary_mask instance_masks to_frame",
     ),
-    ("Measuring", "measuring.md", "measure Measurement Cost"),
+    ("Measuring", "python.md#measuring", "measure Measurement Cost"),
 ]
 
 PUBLIC = {name: getattr(cb, name) for name in cb.__all__} | {r.__name__: r for r in surface.RECORDS}

@@ -1,4 +1,4 @@
-"""Prints the figures of docs/gpu.md: .ci/compilers run DIR -m tests.support.gpu_table."""
+"""Prints what the compilers report: .ci/compilers run DIR -m tests.support.gpu_table."""
 
 import collections
 

@@ -1,4 +1,4 @@
-"""Writes docs/operators.md from the compiler's rules: python -m tests.support.operator_table."""
+"""Writes the end of docs/opencl.md from the rules: python -m tests.support.operator_table."""
 
 import collections
 import sys
@@ -11,18 +11,17 @@ from clbridge.compiler.ops import RULES
 from clbridge.compiler.specialise import NEWEST_OPSET, obstacle
 from tests.support import machine
 
-PATH = machine.ROOT / "docs" / "operators.md"
-INTRODUCTION = f"""[The opencl provider](opencl.md) has kernels for these ONNX operators, in opsets
-7 to {NEWEST_OPSET}. To see whether a model has any other node, create a session with
-`provider="opencl"` and read `session.cpu_nodes`. This page is generated from the code by the
-command `python -m tests.support.operator_table`."""
-REMARKS = """Some operators have restrictions. ONNX Runtime runs a node that a kernel does not
-support, and the session's warning says why."""
+PATH = machine.ROOT / "docs" / "opencl.md"
+HEADING = "\n## Operators\n"
+NOTICE = "<!-- Generated from here on: python -m tests.support.operator_table -->"
+INTRODUCTION = f"""These operators have kernels, in opsets 7 to {NEWEST_OPSET}.
+[not_native.toml](../tests/compiler/not_native.toml) lists those of ONNX's own test cases that still
+need the host, each with its reason."""
+REMARKS = """Some have restrictions. ONNX Runtime runs a node that breaks one."""
 DEFINED = """ONNX defines each of these operators as a graph of simpler ones. The provider replaces
-the node with that graph, so it runs as kernels if all the simpler operators do."""
-OTHERS = """ONNX Runtime runs these operators [on the CPU](opencl.md#nodes-that-have-no-kernel). It
-also runs any operator from another domain that is not listed above. If all the inputs of such a
-node are constants, the node is evaluated only once, and does not slow the runs down."""
+the node with that graph, so it runs as kernels if all the simpler operators do:"""
+OTHERS = """ONNX Runtime runs these operators [on the CPU](#nodes-that-have-no-kernel), as it does
+any other that is not listed above:"""
 
 
 def paragraph(text):
@@ -48,15 +47,14 @@ def page():
 
     titles = {module: summary(sys.modules[module]) for module in sorted(families)}
     parts = [
-        "# Operators",
+        PATH.read_text("utf-8").partition(HEADING)[0] + HEADING.rstrip(),
+        NOTICE,
         paragraph(INTRODUCTION),
         table(("Family", "Operators"), ((t, ", ".join(families[m])) for m, t in titles.items())),
         paragraph(REMARKS),
         table(("Operators", "Remark"), ((", ".join(n), d) for d, n in remarks.items() if d)),
-        "## Expanded",
         paragraph(DEFINED),
         paragraph(", ".join(defined) + "."),
-        "## Left to ONNX Runtime",
         paragraph(OTHERS),
         paragraph(", ".join(name for name in rest if name not in defined) + "."),
     ]
