@@ -20,6 +20,7 @@ from clbridge.postprocess.nms import detect, nms
 from clbridge.postprocess.to_frame import to_frame
 from clbridge.postprocess.topk import topk
 from clbridge.preprocess.export import to_onnx
+from clbridge.preprocess.normalize import normalize
 from clbridge.preprocess.preprocessor import Preprocessor
 from clbridge.preprocess.spec import PreprocessSpec
 from clbridge.session import Session
@@ -47,6 +48,7 @@ __all__ = [
     "instance_masks",
     "measure",
     "nms",
+    "normalize",
     "queue_for",
     "to_frame",
     "to_onnx",

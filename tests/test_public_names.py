@@ -6,7 +6,7 @@ from tests.support import machine, surface
 NAMES = """
     BridgeError Detections FrameFormat Geometry Pipeline PreprocessSpec Preprocessor Session Tensor
     Tiler alignment binary_mask class_map default_queue detect devices from_dlpack instance_masks
-    measure nms queue_for to_frame to_onnx topk wrap
+    measure nms normalize queue_for to_frame to_onnx topk wrap
 """
 
 

@@ -12,7 +12,7 @@ from clbridge.opencl.binding import bind_recorded
 from clbridge.opencl.replay import BoundPlan
 from clbridge.opencl.storage import describe
 from clbridge.opencl.tensor import Tensor, empty, with_layout
-from clbridge.opencl.wrapping import as_tensor, is_memory
+from clbridge.opencl.wrapping import as_tensor, exports_opencl, is_memory, queue_for
 from clbridge.plans.recorder import Recorder
 from clbridge.plans.references import ImageInfo
 
@@ -48,6 +48,21 @@ def execute(
     except cl.Error as error:
         raise queues.driver_error("enqueueing kernels", error) from error
     return tensors
+
+
+def queue_of(x: Any, label: str) -> cl.CommandQueue:
+    """The queue that an operation on ``x`` runs on."""
+    queue = getattr(x, "queue", None)
+    if isinstance(queue, cl.CommandQueue):
+        return queue
+    if exports_opencl(x):
+        return queue_for(x)
+    if isinstance(x, dict):
+        raise TypeError(f"{label} is a dict. Pick one output by name: {', '.join(map(repr, x))}.")
+    raise TypeError(
+        f"{label} must be a Tensor or a pyopencl Array with a queue, got {type(x).__name__}. "
+        "Use clbridge.wrap for a buffer, or clbridge.from_dlpack for host memory."
+    )
 
 
 def gather(

@@ -10,13 +10,13 @@ from numpy.typing import ArrayLike, NDArray
 from pyopencl.array import Array
 
 from clbridge.errors import choice
-from clbridge.opencl.operations import execute
+from clbridge.opencl.operations import execute, queue_of
 from clbridge.opencl.tensor import Tensor
 from clbridge.plans import cache
 from clbridge.plans.commands import Constant
 from clbridge.plans.recorder import Recorder
 from clbridge.plans.references import KINDS
-from clbridge.postprocess.checks import FLOAT32, queue_of, readable
+from clbridge.postprocess.checks import FLOAT32, readable
 
 _NOISE = 2.0**-21  # As in alignment.cl.
 

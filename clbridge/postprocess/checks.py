@@ -3,9 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
-from typing import Any, TypeAlias
-
-import pyopencl as cl
+from typing import TypeAlias
 
 from clbridge.frames.geometry import Geometry
 from clbridge.plans.layout import DType
@@ -19,18 +17,6 @@ FLOATS = FLOAT32, FLOAT16
 Geometries: TypeAlias = Geometry | Sequence[Geometry] | None
 #: For each axis, the length that it must have, or a letter if any length is allowed.
 Pattern: TypeAlias = tuple[int | str, ...]
-
-
-def queue_of(x: Any, label: str) -> cl.CommandQueue:
-    queue = getattr(x, "queue", None)
-    if isinstance(queue, cl.CommandQueue):
-        return queue
-    if isinstance(x, dict):
-        raise TypeError(f"{label} is a dict. Pick one output by name: {', '.join(map(repr, x))}.")
-    raise TypeError(
-        f"{label} must be a Tensor or a pyopencl Array with a queue, got {type(x).__name__}. "
-        "Use clbridge.wrap for a buffer, or clbridge.from_dlpack for host memory."
-    )
 
 
 def readable(

@@ -17,14 +17,14 @@ from clbridge.frames.format import FrameFormat, pixels_of, roi_of
 from clbridge.frames.geometry import ORIENTATIONS, Rectangle
 from clbridge.opencl import queues
 from clbridge.opencl.images import locate_in_images
-from clbridge.opencl.operations import execute
+from clbridge.opencl.operations import execute, queue_of
 from clbridge.opencl.tensor import Tensor
 from clbridge.plans.layout import DType
 from clbridge.plans.planes import by_part, locate, slots_of
 from clbridge.plans.programs import Kernel
 from clbridge.plans.recorder import Recorder
 from clbridge.plans.references import TensorRef
-from clbridge.postprocess.checks import FLOAT32, FLOATS, queue_of
+from clbridge.postprocess.checks import FLOAT32, FLOATS
 
 #: Left, top, right and bottom.
 Edges = tuple[float, float, float, float]

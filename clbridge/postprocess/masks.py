@@ -12,7 +12,7 @@ from clbridge.frames.geometry import ORIENTATIONS, Geometry, tensor_to_frame, vi
 from clbridge.frames.records import finite
 from clbridge.integers import ceil_div
 from clbridge.opencl import queues
-from clbridge.opencl.operations import execute
+from clbridge.opencl.operations import execute, queue_of
 from clbridge.opencl.tensor import Tensor
 from clbridge.opencl.wrapping import Source
 from clbridge.plans.layout import DType, Shape
@@ -26,7 +26,6 @@ from clbridge.postprocess.checks import (
     Geometries,
     geometries,
     hashable_geometry,
-    queue_of,
     readable,
 )
 

@@ -13,11 +13,11 @@ from pyopencl.array import Array
 
 from clbridge.errors import choice, integer
 from clbridge.opencl import queues
-from clbridge.opencl.operations import execute
+from clbridge.opencl.operations import execute, queue_of
 from clbridge.opencl.tensor import Tensor
 from clbridge.plans.recorder import Recorder
 from clbridge.plans.references import KINDS, TensorRef
-from clbridge.postprocess.checks import FLOATS, Geometries, hashable_geometry, queue_of, readable
+from clbridge.postprocess.checks import FLOATS, Geometries, hashable_geometry, readable
 from clbridge.postprocess.detections import Detections
 from clbridge.postprocess.heads import HEADS, Head, HeadName, HeadOptions, slot_of
 from clbridge.postprocess.suppression import BOX_FORMATS, Candidates, Rules, plan_suppression

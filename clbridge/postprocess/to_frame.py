@@ -15,14 +15,14 @@ from clbridge.frames.format import FrameFormat, chroma_site, natural_shape, pixe
 from clbridge.frames.tensor_format import TensorFormat
 from clbridge.opencl import queues
 from clbridge.opencl.images import ImagePlane, locate_in_images
-from clbridge.opencl.operations import execute
+from clbridge.opencl.operations import execute, queue_of
 from clbridge.opencl.tensor import Tensor
 from clbridge.opencl.wrapping import Source
 from clbridge.plans.planes import by_part, locate, slots_of
 from clbridge.plans.recorder import Recorder
 from clbridge.plans.references import TensorRef
 from clbridge.postprocess import pictures
-from clbridge.postprocess.checks import queue_of, readable
+from clbridge.postprocess.checks import readable
 from clbridge.postprocess.frame_plan import FramePlan, frame_plan
 
 

@@ -10,14 +10,14 @@ from pyopencl.array import Array
 
 from clbridge.errors import integer
 from clbridge.opencl import queues
-from clbridge.opencl.operations import execute
+from clbridge.opencl.operations import execute, queue_of
 from clbridge.opencl.tensor import Tensor
 from clbridge.opencl.wrapping import Source
 from clbridge.plans.recorder import Recorder
 from clbridge.plans.references import TensorRef
 from clbridge.plans.strided import plan_copy
 from clbridge.postprocess import sorting
-from clbridge.postprocess.checks import FLOAT16, FLOAT32, INT32, queue_of, readable
+from clbridge.postprocess.checks import FLOAT16, FLOAT32, INT32, readable
 
 
 def topk(
