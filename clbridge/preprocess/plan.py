@@ -2,7 +2,7 @@
 
 The steps, in order: samples become RGB by ``to_rgb``, and are clamped to 0..255; that is
 resampled, and clamped again; then each output channel is ``mix @ rgb * gain + bias``. Nothing is
-rounded before the end.
+rounded before the end. Float samples keep their own scale until ``gain``.
 """
 
 from __future__ import annotations
@@ -12,7 +12,7 @@ from dataclasses import dataclass
 import numpy as np
 
 from clbridge.frames import colour
-from clbridge.frames.format import FrameFormat
+from clbridge.frames.format import FrameFormat, pixels_of
 from clbridge.frames.geometry import ORIENTATIONS, Geometry, visible
 from clbridge.frames.taps import Floats, Taps, taps
 from clbridge.frames.tensor_format import TensorFormat, normalisation
@@ -43,7 +43,10 @@ def colour_transform(spec: TensorFormat, fmt: FrameFormat) -> ColourTransform:
     gain, bias = normalisation(spec)
     mix = {"rgb": np.eye(3), "bgr": np.eye(3)[::-1], "gray": colour.GRAY[None]}[spec.channels]
     pad = np.multiply(spec.pad, gain) + bias
-    return ColourTransform(colour.to_rgb(fmt), mix, gain, bias, pad)
+    to_rgb = colour.to_rgb(fmt)
+    if pixels_of(fmt).floating:  # Floats are not clamped, and on 0..255 they could overflow.
+        to_rgb, gain = np.eye(3, 4), gain * to_rgb[0, 0]
+    return ColourTransform(to_rgb, mix, gain, bias, pad)
 
 
 def resize_plan(spec: TensorFormat, fmt: FrameFormat) -> ResizePlan:

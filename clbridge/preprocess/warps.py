@@ -6,6 +6,7 @@ from typing import Any
 
 import numpy as np
 
+from clbridge.frames.colour import to_rgb
 from clbridge.frames.format import FrameFormat, chroma_site, pixels_of, roi_of
 from clbridge.frames.taps import as_words
 from clbridge.frames.tensor_format import TensorFormat, tensor_shape
@@ -110,5 +111,5 @@ def _table(spec: TensorFormat, fmt: FrameFormat, rows: int) -> Constant:
     sizes = [fmt.width, spec.width, spec.height, rows, *bounds]
     outside = np.broadcast_to(spec.pad, 3)[:: -1 if spec.channels == "bgr" else 1]
     # Only YUV is on 0..255 while it is filtered. The rest stays in the frame's own samples.
-    level = 1.0 if pixels_of(fmt).model == "yuv" else colours.to_rgb[0, 0]
+    level = 1.0 if pixels_of(fmt).model == "yuv" else to_rgb(fmt)[0, 0]
     return Constant(header(sizes, colours, as_words(outside / level).tolist()))
