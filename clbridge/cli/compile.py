@@ -28,16 +28,9 @@ if TYPE_CHECKING:  # These import onnx, which is slow.
     from clbridge.native.network import Network
     from clbridge.pipeline.compiling import Pictures
 
-_TILE = 256, 256
+_TILED = ("image",)
 #: What stands in for a fact that only the host will give.
 _UNSTATED: dict[str, Any] = {"frame_size": (2, 2), "matrix": "bt709", "range": "limited"}
-
-
-def _pair(text: str) -> tuple[str, str]:
-    name, _, value = text.partition("=")
-    if not (name and value):
-        raise argparse.ArgumentTypeError(f"{text!r} is not NAME=VALUE")
-    return name, value
 
 
 class _PrintCMakeFile(argparse.Action):
@@ -76,18 +69,22 @@ def configure(parser: argparse.ArgumentParser) -> None:
     add_shape_flag(group)
     add("--input", metavar="NAME", help="the input that frames feed, if the model has several")
     add(
-        "--constant", type=_pair, action="append", default=[], metavar="NAME=VALUE",
+        "--constant", type=device_flags.pair, action="append", default=[], metavar="NAME=VALUE",
         help="fix an input to a number, a list or a .npy file, as in sr=16000; may be repeated",
     )  # fmt: skip
     add(
-        "--state", type=_pair, action="append", default=[], metavar="INPUT=OUTPUT",
+        "--state", type=device_flags.pair, action="append", default=[], metavar="INPUT=OUTPUT",
         help="feed this output to this input in the next run; may be repeated",
     )  # fmt: skip
     add(
-        "--provider-option", type=_pair, action="append", default=[], metavar="KEY=VALUE",
+        "--provider-option",
+        type=device_flags.pair,
+        action="append",
+        default=[],
+        metavar="KEY=VALUE",
         help="precision=float16 runs a float32 model in half precision",
-    )  # fmt: skip
-    task_flags.add(parser)
+    )
+    task_flags.add(parser, _TILED)
     spec_flags.add_spec_flags(parser)
     spec_flags.add_frame_flags(
         parser,
@@ -98,7 +95,7 @@ def configure(parser: argparse.ArgumentParser) -> None:
 
 
 def _check_flags(options: argparse.Namespace) -> None:
-    task_flags.check(options)
+    task_flags.check(options, _TILED)
     if options.output_format and options.task != "image":
         raise ValueError("--output-format is for --task image.")
     if options.output_format:
@@ -157,21 +154,13 @@ def _image_input(network: Network, name: str | None) -> TensorInfo:
     return found[0]
 
 
-def _spec(options: argparse.Namespace, info: TensorInfo) -> cb.PreprocessSpec:
-    """A model with free sizes gets what ``run`` would give it."""
-    given = argparse.Namespace(**vars(options))
-    if sum(not isinstance(length, int) for length in (info.shape or ())[1:]) >= 2:
-        given.fit = given.fit or (given.pad_multiple and "letterbox")
-        sized = given.size or given.config or given.shortest_edge or given.longest_edge
-        if given.tile and not sized:
-            given.size = _TILE
-        elif given.task == "image" and not sized:
-            if not given.frame_size:
-                raise ValueError("An image model needs either --tile or --frame-size WxH.")
-            given.size = given.frame_size[:: -1 if (given.orientation or 1) > 4 else 1]
-            if given.pad_multiple:
-                given.size, given.longest_edge = None, max(given.size)
-    return spec_flags.spec_from(given, info)
+def _own_size(options: argparse.Namespace, info: TensorInfo) -> tuple[int, int] | None:
+    if options.task != "image" or not spec_flags.is_unsized(options, info):
+        return None
+    if not options.frame_size:
+        raise ValueError("An image model needs either --tile or --frame-size WxH.")
+    width, height = options.frame_size
+    return (height, width) if (options.orientation or 1) > 4 else (width, height)
 
 
 def _pictures(
@@ -181,7 +170,7 @@ def _pictures(
     from clbridge.pipeline.compiling import Pictures
 
     info, (fmt, result) = _image_input(network, options.input), _formats(options)
-    spec, name = _spec(options, info), options.task or "raw"
+    spec, name = spec_flags.spec_for(options, info, _own_size(options, info)), options.task or "raw"
     model = tasks.Model(tuple(network.signature.outputs.values()), network.metadata)
     if options.sample:
         picture = images.read_rgb(options.sample)

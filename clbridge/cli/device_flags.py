@@ -13,10 +13,10 @@ import clbridge as cb
 from clbridge.hardware.providers import ProviderChoice
 
 
-def _setting(text: str) -> tuple[str, str]:
+def pair(text: str) -> tuple[str, str]:
     key, equals, value = text.partition("=")
     if not (key and equals):
-        raise argparse.ArgumentTypeError(f"{text!r} is not KEY=VALUE, such as device_id=1")
+        raise argparse.ArgumentTypeError(f"{text!r} is not KEY=VALUE, a name and its value")
     return key, value
 
 
@@ -47,7 +47,7 @@ def add(parser: argparse.ArgumentParser, default: str = "auto") -> None:
         help=f"what runs the model, such as opencl, cpu, directml or cuda (default: {default})",
     )
     flag(
-        "--provider-option", type=_setting, action="append", default=[], metavar="KEY=VALUE",
+        "--provider-option", type=pair, action="append", default=[], metavar="KEY=VALUE",
         help="a setting of the provider, such as device_id=1; may be repeated",
     )  # fmt: skip
 

@@ -130,22 +130,47 @@ def decode(path: Path, note: Note, white: float | None = None) -> Photo:
         raise ValueError(f"it could not be read: {cause}") from error
 
 
+def full_scale(dtype: np.dtype[Any]) -> int:
+    """It depends on the type alone, so that equal values mean the same in every file."""
+    return int(np.iinfo(dtype).max) if dtype.kind in "iu" else 1
+
+
+def check_scale(
+    colours: NDArray[Any], path: Path, note: Note, white: float | None, clips: bool
+) -> None:
+    """Tell of samples that do not seem to run from 0 to white."""
+    full = full_scale(colours.dtype)
+    if colours.dtype == np.uint8:
+        if white:
+            note("--white is ignored for pictures that are decoded to 8 bits.")
+    elif white is None and colours.dtype.kind != "f" and _is_dark(colours):
+        note(f"{path} is nearly black. {_TRY_WHITE}")
+    elif np.mean(colours > 1.05 * (white or full)) > 0.01:
+        fate = "are clipped" if clips else "a model may not expect"
+        note(f"{path} has samples above --white {white or full:g}, which {fate}.")
+
+
+def is_grey(pixels: NDArray[Any]) -> bool:
+    """Whether it has three colours along its last axis, and they are the same."""
+    return pixels.shape[-1] == 3 and np.allclose(pixels, pixels[..., :1], 1e-6, 0, equal_nan=True)
+
+
+def _colours(samples: NDArray[Any]) -> NDArray[Any]:
+    return samples[..., : 3 if samples.shape[2] > 2 else 1]
+
+
 def from_array(array: NDArray[Any], path: Path, note: Note, white: float | None) -> Photo:
     """Convert grey or RGB samples, with or without alpha, as ``decode`` would."""
     samples = np.atleast_3d(array)
-    count = 3 if samples.shape[2] > 2 else 1
-    colours, alpha = samples[..., :count], samples[..., count:]
-    # The full scale depends on the type alone, so that equal values mean the same in every file.
-    full = 1 if samples.dtype.kind == "f" else np.iinfo(samples.dtype).max
+    check_scale(_colours(samples), path, note, white, clips=samples.dtype == np.uint16)
+    return from_samples(samples, white)
+
+
+def from_samples(samples: NDArray[Any], white: float | None) -> Photo:
+    """As ``from_array``, for ``[height, width, channels]``, and with no notes."""
+    colours, full = _colours(samples), full_scale(samples.dtype)
+    alpha = samples[..., colours.shape[2] :]
     opaque = not (alpha < full).any()
-    if samples.dtype == np.uint8:
-        if white:
-            note("--white is ignored for pictures that are decoded to 8 bits.")
-    elif white is None and samples.dtype.kind != "f" and _is_dark(colours):
-        note(f"{path} is nearly black. {_TRY_WHITE}")
-    elif np.mean(colours > 1.05 * (white or full)) > 0.01:
-        fate = "are clipped" if samples.dtype == np.uint16 else "a model may not expect"
-        note(f"{path} has samples above --white {white or full:g}, which {fate}.")
     if not np.can_cast(samples.dtype, np.uint16):
         colours, alpha, white = colours.astype("f"), (alpha / full).astype("f"), white or full
     elif white and samples.dtype == np.uint16:

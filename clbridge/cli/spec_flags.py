@@ -10,13 +10,34 @@ from typing import Any
 
 import clbridge as cb
 from clbridge.frames.format import CHROMA_LOCATIONS
+from clbridge.model.signature import TensorInfo
+
+#: The size of a tile for a model that takes any size.
+TILE = 256, 256
+
+
+def extent(text: str) -> tuple[int, ...]:
+    """One length for all sides, or a width and a height, perhaps with a depth."""
+    if not re.fullmatch(r"\d+([xX]\d+){0,2}", text.strip()):
+        raise argparse.ArgumentTypeError(f"{text!r} is not a size such as 640x480")
+    return tuple(map(int, text.lower().split("x")))
 
 
 def size(text: str) -> tuple[int, int]:
-    match = re.fullmatch(r"(\d+)(?:[xX](\d+))?", text.strip())
-    if not match:
-        raise argparse.ArgumentTypeError(f"{text!r} is not a size such as 640x480")
-    return int(match[1]), int(match[2] or match[1])
+    lengths = extent(text)
+    if lengths[2:]:
+        raise argparse.ArgumentTypeError(
+            f"{text!r} has a depth, which only the --size of clbridge run takes. Pass WxH here, or "
+            "give a volume's shape with --shape or --dim, if this command has them"
+        )
+    return lengths[0], lengths[-1]
+
+
+class _SizeWithDepth(argparse.Action):
+    """Keeps the lengths as ``extent``, and as ``size`` the width and height."""
+
+    def __call__(self, _: Any, options: argparse.Namespace, lengths: Any, *__: Any) -> None:
+        options.extent, options.size = lengths, (lengths * 2)[:2]
 
 
 def numbers(text: str) -> list[float]:
@@ -39,7 +60,7 @@ def integers(text: str) -> list[int]:
         ) from None
 
 
-def add_spec_flags(parser: argparse.ArgumentParser) -> None:
+def add_spec_flags(parser: argparse.ArgumentParser, *, depth: bool = False) -> None:
     add = parser.add_argument_group(
         "pre-processing",
         "Each value of the tensor is (pixel * scale - mean) / std, where a pixel runs from 0 to "
@@ -50,7 +71,12 @@ def add_spec_flags(parser: argparse.ArgumentParser) -> None:
         "--config", type=Path, metavar="FILE",
         help="read the settings from a Hugging Face or timm configuration",
     )  # fmt: skip
-    add("--size", type=size, metavar="WxH", help="the tensor's width and height")
+    if depth:
+        parser.set_defaults(extent=None)
+        meaning = "the tensor's width and height, and for a 3-D model its depth"
+        add("--size", type=extent, action=_SizeWithDepth, metavar="WxH[xD]", help=meaning)
+    else:
+        add("--size", type=size, metavar="WxH", help="the tensor's width and height")
     add(
         "--fit", choices=("stretch", "letterbox", "crop"),
         help="ignore the aspect ratio, pad the picture, or cut off the excess (default: stretch)",
@@ -109,6 +135,36 @@ def spec_from(options: argparse.Namespace, model_input: Any = None) -> cb.Prepro
     if not fields.keys() & {"width", "shortest_edge", "longest_edge"}:
         raise ValueError("The tensor's size is not known. Pass --size, --config or --model.")
     return cb.PreprocessSpec(**fields)
+
+
+def _is_free(model_input: TensorInfo) -> bool:
+    return sum(not isinstance(length, int) for length in (model_input.shape or ())[1:]) >= 2
+
+
+def is_unsized(options: argparse.Namespace, model_input: TensorInfo) -> bool:
+    """Whether neither the model nor a flag gives a size, which leaves the picture's own."""
+    sized = options.size or options.config or options.shortest_edge or options.longest_edge
+    return _is_free(model_input) and not sized and not options.tile
+
+
+def spec_for(
+    options: argparse.Namespace, model_input: TensorInfo, own_size: tuple[int, int] | None
+) -> cb.PreprocessSpec:
+    """The spec of ``run`` and ``compile``. With ``own_size``, a picture of it is not resized."""
+    given = changed(options)
+    if _is_free(model_input):
+        given.fit = given.fit or ("letterbox" if given.pad_multiple else None)
+        if given.tile:
+            given.size = given.size or TILE
+        elif own_size and given.pad_multiple:
+            given.longest_edge = max(own_size)
+        elif own_size:
+            given.size = own_size
+    return spec_from(given, model_input)
+
+
+def changed(options: argparse.Namespace, **changes: Any) -> argparse.Namespace:
+    return argparse.Namespace(**vars(options) | changes)
 
 
 def _fitted(model_input: Any, fields: dict[str, Any]) -> cb.PreprocessSpec:

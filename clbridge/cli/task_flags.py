@@ -4,16 +4,14 @@ from __future__ import annotations
 
 import argparse
 import math
+from collections.abc import Sequence
 from pathlib import Path
 
 from clbridge.cli import numbers, spec_flags
 from clbridge.postprocess.heads import HEADS
 
 # Each of these flags belongs to one task.
-_TASK_OF = {
-    "classes": "detect", "normalized": "detect", "output_range": "image", "tile": "image",
-    "border": "image",
-}  # fmt: skip
+_TASK_OF = {"classes": "detect", "normalized": "detect", "output_range": "image"}
 
 
 def add_labels(parser: argparse.ArgumentParser) -> None:
@@ -26,7 +24,7 @@ def add_labels(parser: argparse.ArgumentParser) -> None:
     add("--tensor", metavar="NAME", help="the output to use, if the model has several")
 
 
-def add(parser: argparse.ArgumentParser) -> None:
+def add(parser: argparse.ArgumentParser, tiled: Sequence[str]) -> None:
     add = parser.add_argument_group("--task classify").add_argument
     add("--top", type=numbers.count, default=5, metavar="K", help="classes to list (default: 5)")
     add(
@@ -71,10 +69,16 @@ def add(parser: argparse.ArgumentParser) -> None:
     )  # fmt: skip
     add = parser.add_argument_group(
         "tiles",
-        "For --task image. A tile has the model's size. If that is free, it is --size or 256x256.",
+        f"For --task {' or '.join(tiled)}. A tile has the model's size. If that is free, it is "
+        "--size, or 256x256 for a picture.",
     ).add_argument
     add("--tile", action="store_true", help="run the model over the whole picture, in tiles")
-    add("--overlap", type=int, metavar="N", help="pixels of context around a tile (default: 16)")
+    add(
+        "--overlap",
+        type=_overlap,
+        metavar="N",
+        help="pixels of context around a tile, or for a stack WxHxD (default: 16)",
+    )
     add(
         "--border", type=int, metavar="N",
         help="the pixels that the model trims from each side, with or without --tile "
@@ -92,12 +96,21 @@ def _output_range(text: str) -> str | list[float]:
     return ends
 
 
-def check(options: argparse.Namespace) -> None:
-    for name, task in _TASK_OF.items():
-        if getattr(options, name) not in (None, False) and options.task != task:
+def _overlap(text: str) -> int | tuple[int, ...]:
+    lengths = spec_flags.extent(text)
+    return lengths if lengths[1:] else lengths[0]
+
+
+def check(options: argparse.Namespace, tiled: Sequence[str]) -> None:
+    """``tiled`` lists the tasks that the command can run in tiles."""
+    owners: dict[str, Sequence[str]] = {name: (task,) for name, task in _TASK_OF.items()}
+    owners |= {"tile": tiled, "border": tiled if options.tile else ("image",)}
+    for name, tasks in owners.items():
+        if getattr(options, name) not in (None, False) and options.task not in tasks:
             flag = f"--{name.replace('_', '-')}"
             raise ValueError(
-                f"{flag} is for --task {task}, and not for --task {options.task or 'raw'}."
+                f"{flag} is for --task {' or '.join(tasks)}, and not for --task "
+                f"{options.task or 'raw'}."
             )
     for name in ("overlap", "blend"):
         if getattr(options, name) is not None and not options.tile:

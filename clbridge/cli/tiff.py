@@ -28,7 +28,7 @@ class Page(NamedTuple):
     has_more: bool
 
 
-def _tifffile() -> Any:
+def module() -> Any:
     return require("tifffile", "A TIFF file", '".[run]"')
 
 
@@ -38,7 +38,7 @@ def is_tiff(path: Path) -> bool:
 
 
 def dtype_of(path: Path) -> Any:
-    with _tifffile().TiffFile(path) as file:
+    with module().TiffFile(path) as file:
         return file.pages.first.dtype
 
 
@@ -47,7 +47,7 @@ def read(path: Path, check_size: Callable[[int, int], None], white: float | None
 
     Samples of fewer bits than their type are widened to its scale, unless ``white`` states theirs.
     """
-    with _tifffile().TiffFile(path) as file:
+    with module().TiffFile(path) as file:
         if not file.pages:
             raise ValueError("it is a TIFF file with no picture. Save it again")
         page = file.pages.first
@@ -87,4 +87,4 @@ def read(path: Path, check_size: Callable[[int, int], None], white: float | None
 
 def write(path: Path, picture: NDArray[Any], profile: bytes | None) -> None:
     kind = "minisblack" if picture.ndim == 2 else "rgb"
-    _tifffile().imwrite(path, picture, photometric=kind, iccprofile=profile)
+    module().imwrite(path, picture, photometric=kind, iccprofile=profile)

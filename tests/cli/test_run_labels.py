@@ -84,6 +84,29 @@ def test_labels_that_only_look_numbered(tmp_path):
         labels.read(tmp_path / "labels")
 
 
+@pytest.mark.parametrize(
+    "text",
+    [
+        "O,a\n1,b\n2,c",
+        "O,a\n1,b",
+        "a\n1 b\n2 c",
+        "9: a\n1: b\n2: c",
+        "a,\nb,1\nc,2",
+        "id,x\n,a\n1,b",
+    ],
+)
+def test_a_numbered_file_with_a_bad_first_row(tmp_path, text):
+    (tmp_path / "labels").write_text(text)
+    with pytest.raises(ValueError, match=r"line 1 is .*, where class 0 should be"):
+        labels.read(tmp_path / "labels")
+
+
+@pytest.mark.parametrize("names", [["none", "1 euro", "2 euro"], ["none", "grade 1", "type 2"]])
+def test_numbers_that_belong_to_the_names(tmp_path, names):
+    (tmp_path / "labels").write_text("\n".join(names))
+    assert labels.read(tmp_path / "labels") == names
+
+
 @pytest.mark.parametrize("name", ["data.yaml", "labels.txt"])
 @pytest.mark.parametrize(
     ("text", "names"),

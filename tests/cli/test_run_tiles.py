@@ -96,7 +96,7 @@ def test_a_video(run):
         (["--overlap", 3], "--overlap is for tiles. Pass --tile too."),
         (["--size", 48, "--longest-edge", 48], "--size fixes the size"),
         (["--shortest-edge", 48], "give its size with --size"),
-        (["--tile", "--task", "raw"], "--tile is for --task image"),
+        (["--tile", "--task", "classify"], "--tile is for --task image or segment or raw"),
         (["--tile", "--overlap", 24], "--overlap 24 on each side leaves nothing"),
         (["--tile", "--border", 5], "--border 0"),
         (["--tile", "--fit", "letterbox"], "never resized"),

@@ -1,27 +1,33 @@
-"""Run a model on images, videos, raw frames or .npy files."""
+"""Run a model on pictures, stacks, videos, raw frames or .npy files."""
 
 from __future__ import annotations
 
 import argparse
 import contextlib
+import functools
 import math
 import signal
 import threading
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from pathlib import Path
 
 import clbridge as cb
 from clbridge.cli import device_flags, outputs, spec_flags, task_flags
-from clbridge.cli.run import paths
-from clbridge.cli.run.batch import Batch
+from clbridge.cli.run import paths, tileable
+from clbridge.cli.run.batch import Batch, Job, pipeline_for
 from clbridge.cli.run.console import Console
 from clbridge.cli.run.reading import Reader
+from clbridge.cli.run.stacks import flags as stack_flags
+from clbridge.cli.run.stacks.model_input import ModelInput
+from clbridge.cli.run.stacks.runner import Stacks
 from clbridge.cli.run.tasks import REPORTS
-from clbridge.cli.run.tasks.base import Report, with_flags
+from clbridge.cli.run.tasks.base import naming_flags
 from clbridge.cli.streams import quiet_options, quiet_runtime
 from clbridge.errors import require
 from clbridge.pipeline import tasks
 from clbridge.pipeline.runner import Runner
+
+_TILED = "image", "segment", "raw"
 
 
 def configure(parser: argparse.ArgumentParser) -> None:
@@ -36,8 +42,9 @@ def configure(parser: argparse.ArgumentParser) -> None:
     add("--force", action="store_true", help="replace the results of an earlier run")
     device_flags.add_dims(parser)
 
-    task_flags.add(parser)
-    spec_flags.add_spec_flags(parser)
+    task_flags.add(parser, _TILED)
+    stack_flags.add(parser)
+    spec_flags.add_spec_flags(parser, depth=True)
     spec_flags.add_frame_flags(
         parser,
         "These describe raw files. --matrix, --range and --chroma-location also apply to videos, "
@@ -48,7 +55,7 @@ def configure(parser: argparse.ArgumentParser) -> None:
 
 def _check_flags(options: argparse.Namespace) -> None:
     paths.check_order(options.model, options.inputs)
-    task_flags.check(options)
+    task_flags.check(options, _TILED)
     if options.task == "image" and not options.output:
         raise ValueError("--task image makes pictures. Say where they go, with -o DIR.")
     if options.white is not None and not 0 < options.white < math.inf:
@@ -76,16 +83,18 @@ def _stopping_cleanly() -> Iterator[None]:
         yield
 
 
-def _pipeline(
-    session: cb.Session, options: argparse.Namespace, reader: Reader, report: Report
-) -> Runner:
-    """Unlike a ``Pipeline``, this takes a spec with each frame, and arrays that need none."""
-    spec = reader.tile_spec() if options.tile else None
+def _check_pictures(jobs: list[Job], reader: Reader, runner: Callable[[], Runner]) -> None:
+    """Raise at once what would be raised for every picture, unless there are stacks to run."""
+    pictures = [job for job in jobs if not (job.is_stack or job.error)]
     try:
-        task = tasks.create(tasks.Model.of(session), options.task, report.task_options(), report)
-        return Runner(session, task, task.tiler(spec) if spec else None)
+        if pictures:
+            reader.check([job.file for job in pictures])
+            runner()
     except ValueError as error:
-        raise ValueError(with_flags(str(error))) from error
+        if not any(job.is_stack for job in jobs):
+            raise
+        for job in pictures:
+            job.fail(error)
 
 
 def main(options: argparse.Namespace) -> int:
@@ -94,22 +103,48 @@ def main(options: argparse.Namespace) -> int:
     with _stopping_cleanly(), contextlib.closing(Console(options.json)) as console:
         quiet_runtime()
         queue = device_flags.queue_from(options)
-        session = cb.Session(
+        load = functools.partial(
+            cb.Session,
             queue,
-            options.model,
             provider=device_flags.provider_from(options),
             dims=dict(options.dim),
             options=quiet_options(),
         )
+        session = load(options.model)
+        if options.tile and session.outputs[1:]:
+            if options.tensor not in (known := [output.name for output in session.outputs]):
+                raise ValueError(f"--tile needs one output. Choose it with --tensor, from {known}.")
+            session = load(tileable.with_output(options.model, options.tensor))
         reader = Reader(queue, session, options, console.note)
+        model = ModelInput.of(session.inputs[0], options.layout)
+        stack_flags.check(options, model)
         report = REPORTS[options.task](tasks.Model.of(session), options, console.note)
+        with naming_flags():
+            task = tasks.create(
+                tasks.Model.of(session), options.task, report.task_options(), report
+            )
+        runner = functools.cache(lambda: pipeline_for(session, task, options, reader))
+
+        @functools.cache
+        def for_tiles() -> cb.Session:
+            if not (model and model.channels_last):
+                return session
+            edited = tileable.with_output(options.model, options.tensor)
+            return load(tileable.with_channels_first(edited, model.info.name))
+
+        stacks = model and Stacks(
+            queue, session, for_tiles, model, task, reader, runner, report, options, console
+        )
+        batch = Batch(runner, stacks, reader, report, console)
+
         files = paths.expand(options.inputs, bool(options.format), folders, console.failure)
         _check_packages(files, bool(folders) and options.task != "raw")
-        reader.check(files)
+        jobs = [batch.job(file, options) for file in files]
+        _check_pictures(jobs, reader, runner)
         read = outputs.files_read(options.model, options.config) if folders else []
         names = paths.Names(files, [*read, options.labels], options.force)
-        batch = Batch(_pipeline(session, options, reader, report), reader, report, console)
-        jobs = [batch.job(file, names, options) for file in files]
+        for job in jobs:
+            batch.name_results(job, names, options)
         for folder in folders:
             outputs.check_writable(folder)
         batch.run(jobs)

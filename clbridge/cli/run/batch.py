@@ -7,7 +7,7 @@ import collections
 import contextlib
 import itertools
 import zipfile
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
@@ -21,11 +21,14 @@ from clbridge.cli.run import drawing, videos
 from clbridge.cli.run.console import Console
 from clbridge.cli.run.paths import File, Names, member_name
 from clbridge.cli.run.reading import InputFrame, Leftover, Reader
-from clbridge.cli.run.tasks.base import Report, Result, with_flags
+from clbridge.cli.run.stacks import files
+from clbridge.cli.run.stacks.runner import Outcome, Stacks
+from clbridge.cli.run.tasks.base import Report, Result, naming_flags, with_flags
 from clbridge.files import replacing
 from clbridge.pipeline.frame import Frame
 from clbridge.pipeline.runner import Runner
-from clbridge.pipeline.tasks.base import Misfit
+from clbridge.pipeline.tasks.base import Misfit, Model, Task
+from clbridge.pipeline.tasks.image import Image
 
 _FAILURES = (cb.BridgeError, cl.Error, ValueError, TypeError, OSError, MemoryError)
 _SIZE_HINT = " If the model needs sides that are multiples of N, pass --pad-multiple N or --tile"
@@ -40,6 +43,7 @@ class Job:
     targets: dict[str, Path]
     #: Whether they may replace files that have appeared in the meantime.
     force: bool = False
+    is_stack: bool = False
     #: Why it failed. The exception itself would keep the picture alive.
     error: str | None = None
     #: What was wrong with the end of the file, if that leaves the results good.
@@ -82,10 +86,16 @@ class Job:
         if ending == ".mp4":
             self._sink(content, frame.time, frame.duration)
             return
-        for name, array in content.items():
-            key = ("" if frame.number is None else f"{frame.number}/") + member_name(name)
-            with self._sink.open(f"{key}.npy", "w", force_zip64=True) as member:
-                np.lib.format.write_array(member, array, allow_pickle=False)
+        _add_arrays(self._sink, content, "" if frame.number is None else f"{frame.number}/")
+
+    def save_stacks(self, outcome: Outcome) -> None:
+        for target in self.targets:
+            content, path = outcome.contents[target], self._temporary(target)
+            if isinstance(content, files.Stack):
+                files.write(path, content)
+            else:
+                with zipfile.ZipFile(path, "w") as archive:
+                    _add_arrays(archive, content, "")
 
     def _temporary(self, target: str) -> Path:
         return self._files.enter_context(replacing(self.targets[target], self.force))
@@ -99,44 +109,105 @@ class Job:
             self.fail(failure)
 
 
+def _add_arrays(archive: zipfile.ZipFile, arrays: dict[str, Any], folder: str) -> None:
+    for name, array in arrays.items():
+        with archive.open(f"{folder}{member_name(name)}.npy", "w", force_zip64=True) as member:
+            np.lib.format.write_array(member, array, allow_pickle=False)
+
+
+def pipeline_for(
+    session: cb.Session, task: Task, options: argparse.Namespace, reader: Reader
+) -> Runner:
+    """Unlike a ``Pipeline``, this takes a spec with each frame, and arrays that need none."""
+    if not options.tile:
+        return Runner(session, task)
+    given = {name: getattr(options, name) for name in ("tile", "border", "overlap", "blend")}
+    given = {name: value for name, value in given.items() if value is not None}
+    # Whatever the task, the image task knows how to find a border and choose an overlap.
+    tiling, spec = Image(Model.of(session), task.observer, **given), reader.tile_spec()
+    with naming_flags():
+        return Runner(session, task, tiling.tiler(spec))
+
+
 class Batch:
-    def __init__(self, runner: Runner, reader: Reader, report: Report, console: Console) -> None:
-        self._runner, self._reader, self._describe, self._console = runner, reader, report, console
+    """``runner`` gives the pipeline for pictures. ``stacks`` is None if the model takes none."""
+
+    def __init__(
+        self,
+        runner: Callable[[], Runner],
+        stacks: Stacks | None,
+        reader: Reader,
+        report: Report,
+        console: Console,
+    ) -> None:
+        self._runner, self._stacks, self._reader = runner, stacks, reader
+        self._describe, self._console = report, console
         self._mentioned: set[str] = set()
         #: What has been read and not reported. In place of a frame, None marks the end of a file.
         self._pending: collections.deque[tuple[Job, InputFrame | None]] = collections.deque()
 
-    def job(self, file: File, names: Names, options: argparse.Namespace) -> Job:
+    def job(self, file: File, options: argparse.Namespace) -> Job:
+        job = Job(file, {}, options.force)
         try:
-            return Job(file, self._targets(file, names, options), options.force)
-        except OSError as error:  # Such as a name that is too long.
-            return Job(file, {}, error=f"its result cannot be written: {error.strerror}")
+            job.is_stack = self._stacks is not None and self._stacks.takes(file)
+        except _FAILURES as error:
+            job.fail(error)
+        return job
 
-    def _targets(self, file: File, names: Names, options: argparse.Namespace) -> dict[str, Path]:
-        targets, still = {}, not self._reader.is_sequence(file)
-        if options.output:
-            ending = "npz" if options.task == "raw" else "png" if still else "mp4"
-            if options.task == "image" and images.holds_numbers(file.path):
-                ending = "tif"
-            targets["output"] = names.claim(options.output, file.path, f"{options.task}.{ending}")
-            if options.task == "segment" and still:
-                targets["mask"] = names.claim(options.output, file.path, "mask.png")
-        if options.save_input:
-            targets["input"] = names.claim(options.save_input, file.path, "input.png")
-        return targets
+    def name_results(self, job: Job, names: Names, options: argparse.Namespace) -> None:
+        folders = {"output": options.output, "mask": options.output, "input": options.save_input}
+        try:
+            for target, ending in {} if job.error else self._endings(job, options.task).items():
+                if folders[target]:
+                    job.targets[target] = names.claim(folders[target], job.file.path, ending)
+        except OSError as error:  # Such as a name that is too long.
+            job.error = f"its result cannot be written: {error.strerror}"
+
+    def _endings(self, job: Job, task: str) -> dict[str, str]:
+        if self._stacks and job.is_stack:
+            return self._stacks.endings(job.file)
+        still = not self._reader.is_sequence(job.file)
+        ending = "npz" if task == "raw" else "png" if still else "mp4"
+        if task == "image" and images.holds_numbers(job.file.path):
+            ending = "tif"
+        mask = {"mask": "mask.png"} if task == "segment" and still else {}
+        return {"output": f"{task}.{ending}", **mask, "input": "input.png"}
 
     def run(self, jobs: Sequence[Job]) -> None:
         self._console.expect(len(jobs))
-        source = self._read(jobs)
         try:
-            while not self._stream(source):
-                pass
+            for alone, group in itertools.groupby(jobs, lambda j: j.is_stack or bool(j.error)):
+                if alone:
+                    for job in group:
+                        self._run_stack(job)
+                else:
+                    source = self._read(list(group))
+                    while not self._stream(source):
+                        pass
         except BaseException:
             for job in jobs:
                 job.error = "the run was stopped"
                 job.close()
             raise
         self._describe.finish()
+
+    def _run_stack(self, job: Job) -> None:
+        lines = []
+        try:
+            if self._stacks and not job.error:
+                outcome = self._stacks.run(job.file)
+                job.save_stacks(outcome)
+                lines = outcome.lines
+        except Misfit as error:
+            raise Misfit(with_flags(str(error))) from error
+        except _FAILURES as error:
+            job.fail(error)
+        self._pending.append((job, None))
+        self._close_finished()
+        if not job.error:
+            for number, (fields, summary) in enumerate(lines):
+                self._print(job, fields, summary, first=not number)
+            self._console.advance()
 
     def _read(self, jobs: Sequence[Job]) -> Iterator[Frame]:
         for job in jobs:
@@ -158,7 +229,7 @@ class Batch:
     def _stream(self, source: Iterator[Frame]) -> bool:
         """Return False if the pipeline fails on a frame. The next call reruns those after it."""
         again = [frame.for_pipeline for _, frame in self._pending if frame]
-        stream = self._runner.stream(itertools.chain(again, source))
+        stream = self._runner().stream(itertools.chain(again, source))
         with contextlib.closing(stream):
             while True:
                 failure = outputs = None
@@ -185,7 +256,7 @@ class Batch:
     def _report(self, job: Job, frame: InputFrame, outputs: Any) -> None:
         if job.abandoned:
             return
-        record: dict[str, Any] = {"source": job.file.name}
+        place: dict[str, Any] = {}
         try:
             result = self._describe(outputs, frame)
             job.save(frame, result)
@@ -202,11 +273,14 @@ class Batch:
             if job.error:
                 return
         else:
-            record |= {"frame": frame.number, "time": round(float(frame.time), 6)}
-        paths = {name: str(path) for name, path in job.targets.items()}
-        arrow = f" -> {paths['output']}" if "output" in paths and not frame.number else ""
-        self._console.result(record | result.fields | paths, result.summary + arrow)
+            place = {"frame": frame.number, "time": round(float(frame.time), 6)}
+        self._print(job, place | result.fields, result.summary, first=not frame.number)
         self._console.advance()
+
+    def _print(self, job: Job, fields: dict[str, Any], summary: str, first: bool) -> None:
+        paths = {name: str(path) for name, path in job.targets.items()}
+        arrow = f" -> {paths['output']}" if "output" in paths and first else ""
+        self._console.result({"source": job.file.name} | fields | paths, summary + arrow)
 
     def _mention(self, job: Job, frame: InputFrame) -> None:
         """Say what a result lacks, for the first file that loses it."""

@@ -38,6 +38,7 @@ class Console:
 
     def result(self, record: dict[str, Any], summary: str) -> None:
         where = record["source"] + (f" frame {record['frame']}" if "frame" in record else "")
+        where += "".join(f" {axis}={index}" for axis, index in record.get("position", {}).items())
         self._print(json.dumps(_finite(record)) if self._json else f"{where}: {summary}", self._out)
 
     def note(self, text: str) -> None:

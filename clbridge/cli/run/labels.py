@@ -102,7 +102,7 @@ def _numbered(lines: list[str]) -> list[str] | None:
             for place, line in enumerate(lines, 1)
             if line.strip(",;")
         ]
-        rows = list(itertools.dropwhile(lambda row: not row[2], rows))
+        first, rows = rows[0], list(itertools.dropwhile(lambda row: not row[2], rows))
         indices = [int(match["index"]) if match else -1 for *_, match in rows]
         if sorted(indices) == list(range(len(rows))) and len(rows) >= min(len(lines), 2):
             names = {int(match["index"]): match["name"] for *_, match in rows if match}
@@ -111,12 +111,26 @@ def _numbered(lines: list[str]) -> list[str] | None:
                 return [_unquoted(names[index]) for index in range(len(rows))]
         elif pattern is _INDEX_FIRST and indices[:2] == [0, 1]:
             index = next(n for n, given in enumerate(indices) if given != n)
-            place, line, _ = rows[index]
-            raise ValueError(
-                f"they are numbered, but line {place} is {line!r}, where class {index} should be. "
-                "Number every line from 0, or none"
-            )
+            raise _misnumbered(rows[index], index)
+        elif _follow_class_0([row[2] for row in rows if row is not first], pattern):
+            raise _misnumbered(first, 0)
     return None
+
+
+def _follow_class_0(matches: list[Any], pattern: re.Pattern[str]) -> bool:
+    """Whether rows are numbered from 1, unlike the names "1 euro" and "2 euro", or "grade 1"."""
+    if not matches or not all(m and int(m["index"]) == n for n, m in enumerate(matches, 1)):
+        return False
+    if all(re.search(r'^[\d."]+ *[,;\t]|[,;\t] *[\d."]+$', match[0]) for match in matches):
+        return True
+    return pattern is _INDEX_FIRST and 1 < len(matches) == len({m["name"] for m in matches})
+
+
+def _misnumbered(row: tuple[int, str, Any], index: int) -> ValueError:
+    return ValueError(
+        f"they are numbered, but line {row[0]} is {row[1]!r}, where class {index} should be. "
+        "Number every line from 0, or none"
+    )
 
 
 def _unquoted(name: str) -> str:

@@ -16,14 +16,14 @@ Kind = Literal["image", "video", "raw", "npy"]
 
 _EXTENSIONS: dict[Kind, str] = {
     "image": "apng avif bmp dib gif heic heif hif jfif jp2 jpe jpeg jpg jxl pbm pgm png pnm ppm "
-    "tga tif tiff webp",
+    "btf lsm stk tf2 tf8 tga tif tiff webp",
     "video": "264 265 3g2 3gp asf avi dv f4v flv h264 h265 hevc ivf m2ts m2v m4v mjpeg mkv mov mp4 "
     "mpeg mpg mts mxf ogv ts vob webm wmv y4m",
     "raw": "bgr bgra gray i420 nv12 nv21 p010 raw rgb rgba uyvy yuv yuy2 yv12",
     "npy": "npy",
 }
 _KINDS = {f".{ending}": kind for kind, text in _EXTENSIONS.items() for ending in text.split()}
-_RESULT = re.compile(r"\.(classify|detect|segment|image|mask|input)\.(png|mp4)$")
+_RESULT = re.compile(r"\.(classify|detect|segment|image|raw|mask|input)\.(png|mp4|tif|npy)$")
 
 
 class File(NamedTuple):

@@ -20,15 +20,14 @@ import clbridge as cb
 from clbridge.cli import images, spec_flags
 from clbridge.cli.run import videos
 from clbridge.cli.run.paths import File
+from clbridge.cli.run.stacks.files import read_npy
 from clbridge.frames.format import pixels_of, planes_of, upright_size
 from clbridge.frames.tensor_format import normalisation
-from clbridge.model.signature import admits
+from clbridge.model.signature import TensorInfo, admits
 from clbridge.opencl import memory
 from clbridge.pipeline.frame import Frame
 
 _RAW_DURATION = Fraction(1, 25)
-#: The size of a tile for a model that takes any size.
-_TILE = 256, 256
 #: By the number of channels and the bytes in a sample.
 _PHOTO_FORMATS = {
     (3, 1): "rgb",
@@ -42,6 +41,13 @@ _PHOTO_FORMATS = {
 
 class Leftover(ValueError):
     """The end of a file is unusable, but the results of its frames so far are good."""
+
+
+class _Stitched(Frame):
+    """The tiler's result has the spec's layout, but not the proportions of a tile."""
+
+    def as_nchw(self, x: Any, channels: Sequence[int] = ()) -> Any:
+        return x if self.spec.layout == "nchw" else x.transpose((0, 3, 1, 2))
 
 
 @dataclass
@@ -70,13 +76,16 @@ class InputFrame:
     profile: bytes | None = None
     #: What the file has and a picture that is made from it will lack.
     dropped: Sequence[str] = ()
+    #: Whether the classes are made from tiles, and so cover the picture at its own size.
+    stitched: bool = False
 
     @property
     def geometry(self) -> cb.Geometry:
         spec = self.spec()
         if self.size is None:
-            size = spec.width, spec.height
-            return cb.Geometry(size, size, (0, 0, *size), (0, 0, *size))
+            return unscaled((spec.width, spec.height))
+        if self.stitched:
+            return unscaled(self.size)
         return spec.geometry(cb.FrameFormat("rgb", *self.size))
 
     @property
@@ -108,12 +117,36 @@ class InputFrame:
             source, fmt = self.source
             opaque = "rgb48le" if pixels_of(fmt).bits > 8 else "rgb"
             output_format = opaque if self.photo is None else fmt.name
-            return Frame(source, fmt, self.spec(), self.geometry, output_format=output_format)
+            kind = _Stitched if self.stitched else Frame
+            return kind(source, fmt, self.spec(), self.geometry, output_format=output_format)
         if not self.pictorial:
             unused: Any = None
             return Frame(None, unused, unused, unused, self.x)
         fmt = cb.FrameFormat("rgb", *self.geometry.frame_size)
         return Frame(None, fmt, self.spec(), self.geometry, self.x)
+
+
+def unscaled(size: tuple[int, int]) -> cb.Geometry:
+    return cb.Geometry(size, size, (0, 0, *size), (0, 0, *size))
+
+
+def is_picture(array: NDArray[Any]) -> bool:
+    channels = array.shape[2] if array.ndim == 3 else 1 if array.ndim == 2 else 0
+    return channels in (1, 3, 4) and array.dtype.name in ("uint8", "uint16")
+
+
+def as_input(array: NDArray[Any], info: TensorInfo) -> NDArray[Any] | None:
+    """The array with a batch axis, if it is the model's input with or without one."""
+    if array.dtype.newbyteorder("=") != info.dtype:
+        return None
+    if admits(info.shape, array.shape):
+        return array
+    return (
+        array[None]
+        if admits(info.shape, (1, *array.shape))
+        and not (is_picture(array) and len(info.shape or ()) == 4)
+        else None
+    )
 
 
 def picture_of(x: NDArray[Any], spec: cb.PreprocessSpec) -> NDArray[np.uint8]:
@@ -144,38 +177,34 @@ class Reader:
         (self._input,) = session.inputs
         self._raw = spec_flags.format_from(options) if options.format else None
         shared = dict.fromkeys(("matrix", "range", "chroma_location", "white"))
-        if self._raw is None and spec_flags.describes_a_frame(_changed(options, **shared)):
+        if self._raw is None and spec_flags.describes_a_frame(
+            spec_flags.changed(options, **shared)
+        ):
             raise ValueError("The frame's flags describe raw files, and need --format too.")
-        free = sum(not isinstance(length, int) for length in (self._input.shape or ())[1:]) >= 2
-        sized = options.size or options.config or options.shortest_edge or options.longest_edge
+        self._unsized = spec_flags.is_unsized(options, self._input)
         #: Whether the model gets each picture at the picture's own size.
-        self.own_size = free and options.task == "image" and not sized and not options.tile
-        self._free = free
+        self.own_size = self._unsized and options.task == "image"
         self._spec = functools.lru_cache(16)(self._make_spec)
 
     def check(self, files: Sequence[File]) -> None:
         """Raise at once what would otherwise be raised for every picture."""
         if any(file.kind != "npy" for file in files):
-            self._spec_for((64, 64))
+            self._spec_for((64, 64), self.own_size)
 
-    def _spec_for(self, size: tuple[int, int]) -> cb.PreprocessSpec:
+    def _spec_for(self, size: tuple[int, int], own_size: bool) -> cb.PreprocessSpec:
         if self._options.tile:
             spec = self.tile_spec()
             whole = dataclasses.replace(spec, width=size[0], height=size[1])
             # Tiles are cut from the source. Unless it is saved, a small copy does for the checks.
             return whole if self._options.save_input else spec
-        return self._spec(size if self.own_size else self._options.size)
+        return self._spec(size if own_size else None)
 
     def tile_spec(self) -> cb.PreprocessSpec:
-        return self._spec(self._options.size or (_TILE if self._free else None))
+        return self._spec(None)
 
-    def _make_spec(self, size: tuple[int, int] | None) -> cb.PreprocessSpec:
-        options = _changed(self._options, size=size)
-        if options.pad_multiple and self._free and not options.fit:
-            options.fit = "letterbox"
-        if options.pad_multiple and self.own_size and size:  # Then it is padded, and not resized.
-            options.size, options.longest_edge = None, max(size)
-        spec = spec_flags.spec_from(options, self._input)
+    def _make_spec(self, own_size: tuple[int, int] | None, **changes: Any) -> cb.PreprocessSpec:
+        options = spec_flags.changed(self._options, **changes)
+        spec = spec_flags.spec_for(options, self._input, own_size)
         batch = (self._input.shape or [1])[0]
         if isinstance(batch, int) and batch != 1 and not options.tile:
             raise ValueError(
@@ -217,19 +246,26 @@ class Reader:
         else:
             yield self._photo(images.decode(path, self._note, options.white))
 
-    def _photo(self, photo: images.Photo) -> InputFrame:
+    def slice(self, photo: images.Photo) -> InputFrame:
+        """A slice of a stack, which keeps its size if nothing gives another."""
+        return self._photo(photo, own_size=self._unsized)
+
+    def _photo(self, photo: images.Photo, own_size: bool = False) -> InputFrame:
         kept = self._options.task == "image"
         pixels, profile, dropped, white = photo if kept else photo.flattened()
         height, width, channels = pixels.shape
         fmt = cb.FrameFormat(_PHOTO_FORMATS[channels, pixels.itemsize], width, height, white=white)
         dropped = dropped + ["bits beyond the eighth"] * (pixels.itemsize > 1 and not kept)
         planes = [images.bled(pixels) if channels == 4 else pixels]
-        return self._frame(planes, fmt, profile=profile, dropped=dropped, photo=pixels)
+        return self._frame(planes, fmt, own_size, profile=profile, dropped=dropped, photo=pixels)
 
-    def _frame(self, planes: list[Any], fmt: cb.FrameFormat, **facts: Any) -> InputFrame:
+    def _frame(
+        self, planes: list[Any], fmt: cb.FrameFormat, own_size: bool = False, **facts: Any
+    ) -> InputFrame:
         source = [memory.constant(self._queue.context, np.frombuffer(p, np.uint8)) for p in planes]
         size = upright_size(fmt)
-        spec = self._spec_for(size)
+        spec = self._spec_for(size, own_size or self.own_size)
+        facts["stitched"] = self._options.tile and self._options.task == "segment"
 
         def picture() -> NDArray[np.uint8]:
             plain = cb.PreprocessSpec(*size, scale=1, layout="nhwc", dtype="uint8")
@@ -257,23 +293,14 @@ class Reader:
         with path.open("rb") as file:
             for number in range(count):
                 place = {"number": number, "time": number * _RAW_DURATION} if count > 1 else {}
-                yield self._frame([file.read(step)], fmt, **place)
+                yield self._frame([file.read(step)], fmt, False, **place)
         if spare:
             raise Leftover(misfit)
 
     def _array(self, path: Path) -> InputFrame:
-        try:
-            array = np.lib.format.open_memmap(path, "r")  # Which never unpickles.
-        except Exception as error:  # Its parser's own errors come through too.
-            raise ValueError(f"it is not a whole .npy file of numbers ({error})") from error
-        info, dtype = self._input, array.dtype.newbyteorder("=")
-        channels = array.shape[2] if array.ndim == 3 else 1 if array.ndim == 2 else 0
-        fits = dtype == info.dtype and admits(info.shape, array.shape)
-        if (
-            (self._options.tile or not fits)
-            and channels in (1, 3, 4)
-            and dtype.name in ("uint8", "uint16")
-        ):
+        array, info = read_npy(path), self._input
+        given, dtype = as_input(array, info), array.dtype.newbyteorder("=")
+        if (self._options.tile or given is None) and is_picture(array):
             images.check_size(*array.shape[1::-1])
             pixels = np.asarray(array, dtype)
             return self._photo(images.from_array(pixels, path, self._note, self._options.white))
@@ -282,17 +309,17 @@ class Reader:
                 f"it is {dtype}{list(array.shape)}, but --tile needs a picture, which is uint8 or "
                 "uint16 [height, width] or [height, width, 3]"
             )
-        if not fits and not (dtype == info.dtype and admits(info.shape, (1, *array.shape))):
+        if given is None:
             raise ValueError(
                 f"it is {dtype}{list(array.shape)}: neither the model's input, {info}, nor a "
                 "picture, which is uint8 or uint16 [height, width] or [height, width, 3]"
             )
-        x = cb.from_dlpack(self._queue, np.array(array if fits else array[None], dtype, order="C"))
+        x = cb.from_dlpack(self._queue, np.array(given, dtype, order="C"))
 
         def spec() -> cb.PreprocessSpec:
             planar = x.ndim == 4 and self._options.layout != "nhwc" and x.shape[1] in (1, 3)
             size = x.shape[3:1:-1] if planar else x.shape[2:0:-1]
-            return self._spec(size if x.ndim == 4 else None)
+            return self._spec(None, size=size if x.ndim == 4 else None)
 
         if x.ndim > 1 and len(x) != 1 and self._options.task != "raw":
             raise ValueError(f"it is a batch of {len(x)}, which only --task raw takes")
@@ -309,7 +336,3 @@ def _raw_layout(fmt: cb.FrameFormat, size: int) -> tuple[int, int, int]:
     count, spare = divmod(size, step)
     # The last frame may lack the padding of its last row.
     return (step, count + 1, 0) if spare == fmt.nbytes else (step, count, spare)
-
-
-def _changed(options: argparse.Namespace, **changes: Any) -> argparse.Namespace:
-    return argparse.Namespace(**vars(options) | changes)

@@ -3,8 +3,9 @@
 from __future__ import annotations
 
 import argparse
+import contextlib
 import re
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass
 from typing import Any, ClassVar
 
@@ -32,6 +33,14 @@ def with_flags(message: str) -> str:
         return f"--{name}={value}" if name == "output-range" else f"--{name} {value}"
 
     return _OPTION.sub(flag, message)
+
+
+@contextlib.contextmanager
+def naming_flags() -> Iterator[None]:
+    try:
+        yield
+    except ValueError as error:
+        raise ValueError(with_flags(str(error))) from error
 
 
 @dataclass
@@ -76,6 +85,10 @@ class Report(Observer):
         return None
 
     def __call__(self, result: Any, frame: InputFrame) -> Result:
+        raise NotImplementedError
+
+    def describe(self, arrays: dict[str, NDArray[Any]]) -> tuple[dict[str, Any], str]:
+        """The fields and the summary of a result that is on the host, and has no picture."""
         raise NotImplementedError
 
     def finish(self) -> None:

@@ -17,15 +17,22 @@ class Classify(Report):
 
     def __call__(self, result: tuple[cb.Tensor, cb.Tensor], frame: InputFrame) -> Result:
         scores, indices = (x.get()[0] for x in result)
-        top = [
-            self._entry(index, score=score)
-            for index, score in zip(indices, rounded(scores), strict=True)
-        ]
-        lines = [(entry["index"], f"{name_of(entry)} {entry['score']:.3f}") for entry in top]
+        fields, summary = self.describe({"scores": scores, "indices": indices})
 
         def annotated() -> NDArray[Any]:
             canvas = drawing.Canvas(frame.picture())
-            canvas.legend(lines)
+            canvas.legend([(entry["index"], _caption(entry)) for entry in fields["top"]])
             return frame.at_its_depth(canvas.picture)
 
-        return Result({"top": top}, ", ".join(text for _, text in lines), annotated)
+        return Result(fields, summary, annotated)
+
+    def describe(self, arrays: dict[str, NDArray[Any]]) -> tuple[dict[str, Any], str]:
+        top = [
+            self._entry(index, score=score)
+            for index, score in zip(arrays["indices"], rounded(arrays["scores"]), strict=True)
+        ]
+        return {"top": top}, ", ".join(map(_caption, top))
+
+
+def _caption(entry: dict[str, Any]) -> str:
+    return f"{name_of(entry)} {entry['score']:.3f}"

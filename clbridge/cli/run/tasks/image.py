@@ -8,6 +8,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 import clbridge as cb
+from clbridge.cli import images
 from clbridge.cli.run.reading import InputFrame
 from clbridge.cli.run.tasks.base import Report, Result
 
@@ -25,7 +26,12 @@ class Image(Report):
         if not self._options.tile:
             self._mention_losses(frame, picture)
         size = list(picture.shape[1::-1])
-        if picture.dtype.kind == "f" and _is_grey(picture) and _is_grey(photo):
+        if (
+            picture.dtype.kind == "f"
+            and photo is not None
+            and images.is_grey(picture)
+            and images.is_grey(photo)
+        ):
             picture = picture[..., 0]
         return Result({"size": size}, "{}x{}".format(*size), lambda: picture)
 
@@ -43,8 +49,3 @@ class Image(Report):
                 f"the picture {' and '.join(losses)}. If the model enlarges or cleans pictures, "
                 "pass --tile to avoid that."
             )
-
-
-def _is_grey(picture: Any) -> bool:
-    first = picture[..., :1]
-    return picture.shape[2] == 3 and np.allclose(picture, first, 1e-5, 0, equal_nan=True)

@@ -12,6 +12,8 @@ from clbridge.cli.run import drawing
 from clbridge.cli.run.reading import InputFrame
 from clbridge.cli.run.tasks.base import Report, Result, name_of
 
+_PART = 2**18
+
 
 class Segment(Report):
     flags: ClassVar = {"threshold": "threshold"}
@@ -24,17 +26,31 @@ class Segment(Report):
     def __call__(self, result: cb.Tensor, frame: InputFrame) -> Result:
         classes = result.get()[0]
         classes = classes.view(np.uint8) if classes.dtype == bool else classes
-        counts = np.bincount(classes.ravel())
+        fields, summary = self.describe({"classes": classes})
+
+        def annotated() -> NDArray[Any]:
+            canvas = drawing.Canvas(drawing.tinted(frame.picture(), classes))
+            shown = [entry for entry in fields["segments"] if entry["index"]][:10]
+            canvas.legend([(entry["index"], _caption(entry, classes.size)) for entry in shown])
+            return frame.at_its_depth(canvas.picture)
+
+        return Result(fields, summary, annotated, classes)
+
+    def describe(self, arrays: dict[str, NDArray[Any]]) -> tuple[dict[str, Any], str]:
+        (classes,) = arrays.values()
+        # bincount widens its input to 64 bits, so it gets a part at a time.
+        parts, length = (
+            np.array_split(classes.ravel("K"), classes.size // _PART + 1),
+            int(classes.max()) + 1,
+        )
+        counts = np.sum([np.bincount(part, minlength=length) for part in parts], axis=0)
         entries = [
             self._entry(int(index), pixels=int(counts[index]))
             for index in np.argsort(-counts, kind="stable")
             if counts[index]
         ]
-        lines = [(e["index"], f"{name_of(e)} {e['pixels'] / classes.size:.1%}") for e in entries]
+        return {"segments": entries}, ", ".join(_caption(e, classes.size) for e in entries)
 
-        def annotated() -> NDArray[Any]:
-            canvas = drawing.Canvas(drawing.tinted(frame.picture(), classes))
-            canvas.legend([line for line in lines if line[0]][:10])
-            return frame.at_its_depth(canvas.picture)
 
-        return Result({"segments": entries}, ", ".join(t for _, t in lines), annotated, classes)
+def _caption(entry: dict[str, Any], pixels: int) -> str:
+    return f"{name_of(entry)} {entry['pixels'] / pixels:.1%}"
