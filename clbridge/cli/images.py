@@ -152,7 +152,7 @@ def check_scale(
 
 def is_grey(pixels: NDArray[Any]) -> bool:
     """Whether it has three colours along its last axis, and they are the same."""
-    return pixels.shape[-1] == 3 and np.allclose(pixels, pixels[..., :1], 1e-6, 0, equal_nan=True)
+    return pixels.shape[-1] == 3 and np.allclose(pixels, pixels[..., :1], 1e-5, 0, equal_nan=True)
 
 
 def _colours(samples: NDArray[Any]) -> NDArray[Any]:

@@ -129,7 +129,7 @@ def with_pillow():
 @pytest.mark.parametrize("rank", [2, 3])
 def test_a_volume_as_people_save_it(run, saved, rank):
     found, axes = run(network(rank, 1, 3), saved(), "segment")
-    assert (axes.strip("C"), found.dtype) in [("ZYX", np.uint8)]
+    assert (axes, found.dtype) == ("ZYX", np.uint8)
     x = VOLUME[None, None] if rank == 3 else VOLUME[:, None]
     assert_classes(found[None] if rank == 3 else found, expected(x, 3))
 
@@ -156,6 +156,29 @@ def test_any_number_of_channels(run, count, planar, last):
     )
     assert axes == ("YXC" if planar == "npy" else "CYX")
     assert_allclose(np.moveaxis(found, axes.index("C"), 0), expected(x[None], 4)[0], atol=1e-4)
+
+
+@pytest.mark.parametrize("count", [2, 5])
+def test_channels_that_tifffile_took_for_a_width(run, count):
+    x = FULL[0, :count, 0]
+    found, axes = run(network(2, count, 4), save(np.moveaxis(x, 0, 2)), "raw")
+    assert axes == "CYX"
+    assert_allclose(found, expected(x[None], 4)[0], atol=1e-4)
+
+
+def test_resized_slices_share_an_automatic_range(run):
+    x = np.broadcast_to(np.uint16([10, 20, 50])[:, None, None], (3, 8, 8))
+    used = unary("Identity", "float[1, 3, 4, 4]")
+    found, _ = run(used, save(x, "ZYX"), "image", "--output-range=auto")
+    assert_allclose(found[:, 0, 0], [0, 65535 / 4, 65535], atol=1)
+
+
+def test_a_detector_still_gets_the_first_of_several_pages(attempt):
+    used = model("""(float[1, 3, 8, 8] x) => (float[1, 32, 6] y) <int64[3] to = {1, 32, 6}> {
+        whole = Floor(x)  y = Reshape(whole, to) }""")
+    status, records, err = attempt(used, with_pillow(), "detect", "--head=yolov10", "--score=1")
+    assert (status, len(records)) == (0, 1), err
+    assert "only the first is read" in err
 
 
 def test_pages_that_run_through_slices_and_channels(run):

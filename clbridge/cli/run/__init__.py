@@ -10,6 +10,9 @@ import signal
 import threading
 from collections.abc import Callable, Iterator
 from pathlib import Path
+from typing import Any
+
+import pyopencl as cl
 
 import clbridge as cb
 from clbridge.cli import device_flags, outputs, spec_flags, task_flags
@@ -20,8 +23,9 @@ from clbridge.cli.run.reading import Reader
 from clbridge.cli.run.stacks import flags as stack_flags
 from clbridge.cli.run.stacks.model_input import ModelInput
 from clbridge.cli.run.stacks.runner import Stacks
+from clbridge.cli.run.stacks.samples import AsPictures, AsTensors
 from clbridge.cli.run.tasks import REPORTS
-from clbridge.cli.run.tasks.base import naming_flags
+from clbridge.cli.run.tasks.base import Report, naming_flags
 from clbridge.cli.streams import quiet_options, quiet_runtime
 from clbridge.errors import require
 from clbridge.pipeline import tasks
@@ -83,6 +87,40 @@ def _stopping_cleanly() -> Iterator[None]:
         yield
 
 
+def _load(queue: cl.CommandQueue, model: Any, options: argparse.Namespace) -> cb.Session:
+    provider, dims = device_flags.provider_from(options), dict(options.dim)
+    return cb.Session(queue, model, provider=provider, dims=dims, options=quiet_options())
+
+
+def _stacks(
+    queue: cl.CommandQueue,
+    session: cb.Session,
+    options: argparse.Namespace,
+    reader: Reader,
+    report: Report,
+    console: Console,
+) -> Stacks | None:
+    model = ModelInput.of(session.inputs[0], options.layout)
+    stack_flags.check(options, model)
+    if model is None:
+        return None
+
+    @functools.cache
+    def for_tiles() -> cb.Session:
+        if not model.channels_last:
+            return session
+        edited = tileable.with_output(options.model, options.tensor)
+        return _load(queue, tileable.with_channels_first(edited, model.info.name), options)
+
+    # A stack is stretched as a whole, and not slice by slice.
+    unit = {"output_range": (0, 1)} if options.output_range == "auto" else {}
+    task = tasks.create(tasks.Model.of(session), options.task, report.task_options() | unit, report)
+    runner = functools.cache(lambda: pipeline_for(session, task, options, reader))
+    tensors = AsTensors(queue, session, for_tiles, model, task, options)
+    pictures = AsPictures(reader, runner, task)
+    return Stacks(queue, session, model, task, tensors, pictures, report, options, console)
+
+
 def _check_pictures(jobs: list[Job], reader: Reader, runner: Callable[[], Runner]) -> None:
     """Raise at once what would be raised for every picture, unless there are stacks to run."""
     pictures = [job for job in jobs if not (job.is_stack or job.error)]
@@ -103,38 +141,19 @@ def main(options: argparse.Namespace) -> int:
     with _stopping_cleanly(), contextlib.closing(Console(options.json)) as console:
         quiet_runtime()
         queue = device_flags.queue_from(options)
-        load = functools.partial(
-            cb.Session,
-            queue,
-            provider=device_flags.provider_from(options),
-            dims=dict(options.dim),
-            options=quiet_options(),
-        )
-        session = load(options.model)
+        session = _load(queue, options.model, options)
         if options.tile and session.outputs[1:]:
             if options.tensor not in (known := [output.name for output in session.outputs]):
                 raise ValueError(f"--tile needs one output. Choose it with --tensor, from {known}.")
-            session = load(tileable.with_output(options.model, options.tensor))
+            session = _load(queue, tileable.with_output(options.model, options.tensor), options)
         reader = Reader(queue, session, options, console.note)
-        model = ModelInput.of(session.inputs[0], options.layout)
-        stack_flags.check(options, model)
         report = REPORTS[options.task](tasks.Model.of(session), options, console.note)
         with naming_flags():
             task = tasks.create(
                 tasks.Model.of(session), options.task, report.task_options(), report
             )
         runner = functools.cache(lambda: pipeline_for(session, task, options, reader))
-
-        @functools.cache
-        def for_tiles() -> cb.Session:
-            if not (model and model.channels_last):
-                return session
-            edited = tileable.with_output(options.model, options.tensor)
-            return load(tileable.with_channels_first(edited, model.info.name))
-
-        stacks = model and Stacks(
-            queue, session, for_tiles, model, task, reader, runner, report, options, console
-        )
+        stacks = _stacks(queue, session, options, reader, report, console)
         batch = Batch(runner, stacks, reader, report, console)
 
         files = paths.expand(options.inputs, bool(options.format), folders, console.failure)

@@ -200,6 +200,12 @@ class Batch:
                 lines = outcome.lines
         except Misfit as error:
             raise Misfit(with_flags(str(error))) from error
+        except cb.BridgeError as error:
+            job.error = (
+                str(error).strip().removesuffix(".")
+                + "."
+                + (_SIZE_HINT if self._reader.unsized else "")
+            )
         except _FAILURES as error:
             job.fail(error)
         self._pending.append((job, None))

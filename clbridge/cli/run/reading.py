@@ -181,9 +181,10 @@ class Reader:
             spec_flags.changed(options, **shared)
         ):
             raise ValueError("The frame's flags describe raw files, and need --format too.")
-        self._unsized = spec_flags.is_unsized(options, self._input)
+        #: Whether neither the model nor a flag gives a size.
+        self.unsized = spec_flags.is_unsized(options, self._input)
         #: Whether the model gets each picture at the picture's own size.
-        self.own_size = self._unsized and options.task == "image"
+        self.own_size = self.unsized and options.task == "image"
         self._spec = functools.lru_cache(16)(self._make_spec)
 
     def check(self, files: Sequence[File]) -> None:
@@ -248,7 +249,7 @@ class Reader:
 
     def slice(self, photo: images.Photo) -> InputFrame:
         """A slice of a stack, which keeps its size if nothing gives another."""
-        return self._photo(photo, own_size=self._unsized)
+        return self._photo(photo, own_size=self.unsized)
 
     def _photo(self, photo: images.Photo, own_size: bool = False) -> InputFrame:
         kept = self._options.task == "image"

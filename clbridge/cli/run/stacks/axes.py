@@ -18,7 +18,7 @@ _FEW = 7
 
 
 def describe(stack: Stack) -> str:
-    known = stack.axes.strip(UNKNOWN) == stack.axes
+    known = UNKNOWN not in stack.axes
     return f"{stack.array.dtype.name}{list(stack.array.shape)}" + (
         f" with the axes {stack.axes}" if known else ""
     )
@@ -41,6 +41,9 @@ def with_axes(stack: Stack, axes: str, channels: int | None) -> Stack:
 def guessed(stack: Stack, model: ModelInput) -> Stack:
     """Name the axes that the file does not, if only one reading fits the model."""
     shape, names = stack.array.shape, list(stack.axes)
+    if names[-1] == "X" and shape[-1] <= _FEW:  # tifffile saves such channels as if a width.
+        stack = dataclasses.replace(stack, axes=UNKNOWN * len(shape))
+        names = list(stack.axes)
     if set(names) == {UNKNOWN} and (model.channels or len(shape) > len(model.axes)):
         if admits(model.info.shape, (1, *shape)) and model.channels != 1:
             return dataclasses.replace(stack, axes=model.axes)
@@ -92,6 +95,7 @@ class Arranged(NamedTuple):
     space: str
     #: The file's own axes, with ``C`` for any colours.
     axes: str
+    #: Whether its channels are the colours of a picture, perhaps with alpha.
     is_rgb: bool
 
     @property
@@ -141,4 +145,5 @@ def arranged(stack: Stack, model: ModelInput, picked: Sequence[int] | None) -> A
         if not 0 <= min(picked) <= max(picked) < (count := array.shape[len(outer)]):
             raise ValueError(f"its channels run from 0 to {count - 1}. Check --pick-channels")
         array = array.take(picked, len(outer))
-    return Arranged(array, outer, model.space, axes, "S" in stack.axes and not picked)
+    is_rgb = "S" in stack.axes and not picked and array.shape[len(outer)] <= 4
+    return Arranged(array, outer, model.space, axes, is_rgb)

@@ -163,7 +163,11 @@ def _steps(file: Any) -> dict[str, Step]:
             pixels_per_unit, units = page.tags.valueof(f"{axis}Resolution", (0, 0))[:2]
             size = units / pixels_per_unit if pixels_per_unit else None
             found[axis] = size, stated.get(_UNIT_KEYS[axis], unit)
-        found["Z"] = stated.get("spacing"), stated.get("zunit", unit)
+        # ImageJ leaves out a spacing of 1.
+        found["Z"] = (
+            stated.get("spacing", 1 if "unit" in stated else None),
+            stated.get("zunit", unit),
+        )
         found["T"] = stated.get("finterval"), stated.get("tunit")
     steps = {}
     for axis, (size, unit) in found.items():
@@ -175,10 +179,10 @@ def _steps(file: Any) -> dict[str, Step]:
 
 def write(path: Path, stack: Stack) -> None:
     if path.suffix == ".npy":
-        np.save(path, stack.array, allow_pickle=False)
+        np.save(path, np.ascontiguousarray(stack.array), allow_pickle=False)
         return
     stack = in_imagej_order(stack)
-    array = _for_imagej(stack.array)
+    array = np.ascontiguousarray(_for_imagej(stack.array))  # A view is written value by value.
     metadata: dict[str, Any] = {"axes": stack.axes}
     units = {axis: step.unit for axis, step in stack.steps.items() if step.unit}
     for axis, unit in units.items():
@@ -188,7 +192,7 @@ def write(path: Path, stack: Stack) -> None:
     if array.dtype.kind in "iu":  # Otherwise a few classes would all look black.
         metadata |= {"min": int(array.min()), "max": int(array.max())}
     if "C" in stack.axes:
-        metadata["mode"] = "grayscale"
+        metadata["mode"] = "composite" if array.shape[-3] == 3 else "grayscale"
     imagej, large = array.dtype in _IMAGEJ_TYPES, array.nbytes > _CLASSIC_BYTES
     tiff.module().imwrite(
         path,

@@ -79,6 +79,8 @@ def check(options: argparse.Namespace, model: ModelInput | None) -> None:
         raise ValueError("--normalize finds the scale in each file, so it cannot go with --white.")
     if options.nan is not None and not math.isfinite(options.nan):
         raise ValueError("--nan must be a finite number, such as 0.")
+    if min(options.extent or [1]) < 1 or (options.pad_multiple or 1) < 1:
+        raise ValueError("--size and --pad-multiple must be at least 1.")
     for name in ("extent", "overlap"):
         lengths, rank = getattr(options, name), len(model.space) if model else 2
         if isinstance(lengths, tuple) and len(lengths) not in (1, rank):

@@ -17,14 +17,12 @@ import clbridge as cb
 from clbridge.cli import images, spec_flags, tiff
 from clbridge.cli.run.console import Console
 from clbridge.cli.run.paths import File
-from clbridge.cli.run.reading import Reader
 from clbridge.cli.run.stacks import axes, files, routing, values
 from clbridge.cli.run.stacks.axes import Arranged
 from clbridge.cli.run.stacks.files import UNKNOWN, Stack, Step
 from clbridge.cli.run.stacks.model_input import ModelInput
 from clbridge.cli.run.stacks.samples import AsPictures, AsTensors, Sampled
 from clbridge.cli.run.tasks.base import Report
-from clbridge.pipeline.runner import Runner
 from clbridge.pipeline.tasks.base import Task
 
 #: The flags for pre-processing that apply to any number of axes and channels.
@@ -42,25 +40,23 @@ class Outcome:
 
 
 class Stacks:
-    """``for_tiles`` and ``pictures`` make what only some stacks need."""
+    """Reads a stack, has ``tensors`` or ``pictures`` run each sample, and gathers the results."""
 
     def __init__(
         self,
         queue: cl.CommandQueue,
         session: cb.Session,
-        for_tiles: Callable[[], cb.Session],
         model: ModelInput,
         task: Task,
-        reader: Reader,
-        pictures: Callable[[], Runner],
+        tensors: AsTensors,
+        pictures: AsPictures,
         report: Report,
         options: argparse.Namespace,
         console: Console,
     ) -> None:
         self._queue, self._model, self._task, self._report = queue, model, task, report
-        self._reader, self._pictures = reader, pictures
+        self._tensors, self._pictures = tensors, pictures
         self._options, self._console = options, console
-        self._tensors = AsTensors(queue, session, for_tiles, model, task, options)
         ranks = [len(y.shape or ()) for y in session.outputs if options.tensor in (None, y.name)]
         #: Whether the result has the input's axes of space.
         self._is_map = options.task in ("segment", "image") or (
@@ -91,7 +87,7 @@ class Stacks:
             else values.white_of(stack.array.dtype, self._options.white)
         )
         sampler = self._sampler(given, white)
-        if given.array.dtype.itemsize > 1 and self._model.info.dtype.kind == "f":
+        if not self._options.normalize and self._model.info.dtype.kind == "f":
             self._mention_scale(file, given.array)
         results, received, scales = self._gather(file, given, sampler)
         outcome = self._outcome(file, given, results, _scaled(stack, given.space, scales), white)
@@ -143,8 +139,12 @@ class Stacks:
                 self._console.note(
                     "slices are resized to the model's size. To keep their own, pass --tile."
                 )
-            as_pictures = AsPictures(self._reader, self._pictures(), self._task)
-            return functools.partial(as_pictures, white=white, is_map=self._is_map)
+            if count not in (1, model.channels or 3):
+                self._console.note(
+                    "channels are taken for the colours of a picture, and are mixed to suit the "
+                    "model. To choose among them instead, pass --pick-channels."
+                )
+            return functools.partial(self._pictures, white=white, is_map=self._is_map)
         if special:
             raise ValueError(
                 f"{special[0]} is for a 2-D model with 1 or 3 channels, and this one takes "
@@ -162,16 +162,12 @@ class Stacks:
         return functools.partial(self._tensors, scale=scale, is_map=self._is_map)
 
     def _mention_scale(self, file: File, array: NDArray[Any]) -> None:
-        if not self._options.normalize:
+        def note(text: str) -> None:
+            self._console.note(f"{text} To scale each file by its own values, pass --normalize.")
+
+        if array.dtype != bool:
             spread = array[tuple(slice(None, None, n // 32 + 1) for n in array.shape)]
-            cure = "To scale each file by its own values, pass --normalize."
-            images.check_scale(
-                spread,
-                file.path,
-                lambda text: self._console.note(f"{text} {cure}"),
-                self._options.white,
-                clips=False,
-            )
+            images.check_scale(spread, file.path, note, self._options.white, clips=False)
 
     def _samples(self, file: File, given: Arranged) -> Iterator[tuple[tuple[int, ...], Any, Any]]:
         """Yield each sample's index and values, and where NaN leaves it without a class."""
@@ -238,7 +234,7 @@ class Stacks:
         ((name, array),) = results.items()
         if task == "image":
             colours = np.moveaxis(array, len(given.outer), -1)
-            if given.channels == 1 and self._model.takes_pictures and images.is_grey(colours):
+            if (given.channels, self._model.channels) == (1, 3) and images.is_grey(colours):
                 array = array.take([0], len(given.outer))
             if self._options.output_range == "auto":
                 values.stretch(array, white)

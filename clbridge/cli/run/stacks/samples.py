@@ -187,13 +187,13 @@ class AsTensors:
 class AsPictures:
     """Gives the model each slice as it would get a picture: resized, and in its colours."""
 
-    def __init__(self, reader: Reader, runner: Runner, task: Task) -> None:
+    def __init__(self, reader: Reader, runner: Callable[[], Runner], task: Task) -> None:
         self._reader, self._runner, self._task = reader, runner, task
 
     def __call__(self, sample: NDArray[Any], white: float, is_map: bool) -> Sampled:
         pixels = np.divide(np.moveaxis(sample, 0, 2), white, dtype=np.float32, order="C")
         frame = self._reader.slice(images.from_samples(pixels, None))
-        result, name = self._runner.run(_Slice(**vars(frame.for_pipeline))), self._task.name
+        result, name = self._runner().run(_Slice(**vars(frame.for_pipeline))), self._task.name
         received = functools.partial(_received, frame)
         if not is_map:
             return Sampled(_named(result), received)
