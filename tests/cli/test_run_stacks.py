@@ -295,6 +295,31 @@ def test_all_slices_have_the_same_threshold(run):
     assert_array_equal(found, x > 0)
 
 
+@pytest.mark.parametrize("task", ["segment", "raw"])
+def test_a_model_that_chooses_the_classes_itself(run, task):
+    used = model("""(float[1, 2, D, H, W] x) => (int64[1, D, H, W] y) {
+        y = ArgMax <axis = 1, keepdims = 0> (x) }""")
+    assert_array_equal(run(used, save(FULL, "TZCYX"), task)[0], FULL.argmax(axis=2))
+
+
+def test_a_model_that_trims_a_border(attempt, run):
+    used = model("""(float[1, 1, D, H, W] x) => (float[1, 1, A, B, C] y)
+        <int64[3] start = {2, 2, 2}, int64[3] stop = {-2, -2, -2}, int64[3] axes = {2, 3, 4}> {
+        y = Slice(x, start, stop, axes) }""")
+    source = save(VOLUME, "ZYX")
+    assert "--border N" in attempt(used, source, "segment")[2]
+    assert_array_equal(run(used, source, "image")[0], VOLUME[2:-2, 2:-2, 2:-2])
+    assert_array_equal(run(used, source, "image", "--tile", "--border=2")[0], VOLUME)
+
+
+@pytest.mark.parametrize(
+    "declared", ["uint8[1, 1, H, W]", "float[1, H, W, 3]", "uint16[1, 1, D, H, W]"]
+)
+def test_grey_stays_grey(run, declared):
+    x = VOLUME // 257 * 257
+    assert_allclose(run(unary("Identity", declared), save(x, "ZYX"), "image")[0], x, atol=0.02)
+
+
 def test_classes_beyond_a_byte(run):
     found, _ = run(network(3, 1, 300), save(VOLUME, "ZYX"), "segment")
     assert found.dtype == np.uint16

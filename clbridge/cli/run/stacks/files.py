@@ -172,8 +172,10 @@ def _steps(file: Any) -> dict[str, Step]:
     steps = {}
     for axis, (size, unit) in found.items():
         with contextlib.suppress(TypeError, ValueError):  # It is absent, or no number.
-            if 0 < abs(float(size)) < math.inf:
-                steps[axis] = Step(float(size), unit and str(unit))
+            step = Step(float(size), unit and str(unit))
+            step = Step(step.size * 1e6, "um") if unit == "m" and step.size < 1e-3 else step
+            if 2**-31 < abs(step.size) < 2**31:  # TIFF's ratios of 32 bits can hold no other.
+                steps[axis] = step
     return steps
 
 

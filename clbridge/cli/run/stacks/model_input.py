@@ -41,6 +41,12 @@ class ModelInput(NamedTuple):
     def takes_pictures(self) -> bool:
         return self.space == "YX" and self.channels in (1, 3, None)
 
+    def is_like(self, output: tuple[Any, ...]) -> bool:
+        """Whether an output's shape has as many axes, or lacks only that of the channels."""
+        shape = self.info.shape or ()
+        space = shape[1:-1] if self.channels_last else shape[2:]
+        return len(output) == len(shape) or (output[1:] == space and None not in space)
+
 
 def _has_channels_last(shape: tuple[Any, ...]) -> bool:
     first, last = shape[1], shape[-1]

@@ -57,10 +57,11 @@ class Stacks:
         self._queue, self._model, self._task, self._report = queue, model, task, report
         self._tensors, self._pictures = tensors, pictures
         self._options, self._console = options, console
-        ranks = [len(y.shape or ()) for y in session.outputs if options.tensor in (None, y.name)]
+        shapes = [y.shape or () for y in session.outputs if options.tensor in (None, y.name)]
         #: Whether the result has the input's axes of space.
         self._is_map = options.task in ("segment", "image") or (
-            options.task == "raw" and (options.tile or ranks == [len(model.space) + 2])
+            options.task == "raw"
+            and (options.tile or (len(shapes) == 1 and model.is_like(shapes[0])))
         )
 
     def takes(self, file: File) -> bool:
@@ -89,8 +90,11 @@ class Stacks:
         sampler = self._sampler(given, white)
         if not self._options.normalize and self._model.info.dtype.kind == "f":
             self._mention_scale(file, given.array)
-        results, received, scales = self._gather(file, given, sampler)
-        outcome = self._outcome(file, given, results, _scaled(stack, given.space, scales), white)
+        results, received, last = self._gather(file, given, sampler)
+        if last.is_picture and 1 in (given.channels, self._model.channels):
+            results = {name: _if_grey(x, len(given.outer)) for name, x in results.items()}
+        steps = _scaled(stack, given.space, last.scales)
+        outcome = self._outcome(file, given, results, steps, white)
         if received is not None:
             same = received.shape[-len(given.space) :] == given.array.shape[-len(given.space) :]
             outcome.contents["input"] = Stack(
@@ -108,7 +112,9 @@ class Stacks:
         else:
             return _picture(file.path, self._console.note)
         if not stack.array.size or stack.array.dtype.kind not in "biuf":
-            raise ValueError(f"it is {axes.describe(stack)}. Save integers or floats in it")
+            raise ValueError(
+                f"it is {axes.describe(stack)}. A stack needs at least one integer or float"
+            )
         if options.axes:
             channels = None if options.pick_channels else model.channels
             return axes.with_axes(stack, options.axes, channels)
@@ -191,8 +197,8 @@ class Stacks:
 
     def _gather(
         self, file: File, given: Arranged, sampler: _Sampler
-    ) -> tuple[dict[str, NDArray[Any]], NDArray[Any] | None, Any]:
-        """Return the results, what the model received if that is to be saved, and the scales."""
+    ) -> tuple[dict[str, NDArray[Any]], NDArray[Any] | None, Sampled]:
+        """Return the results, what the model received if that is to be saved, and the last sample."""
         outer, task = given.array.shape[: len(given.outer)], self._task
         results: dict[str, NDArray[Any]] = {}
         received: dict[str, NDArray[Any]] = {}
@@ -209,7 +215,7 @@ class Stacks:
             if self._options.save_input:
                 _store(received, "", sampled.received(), outer, index)
             self._console.advance()
-        return results, received.get(""), sampled.scales
+        return results, received.get(""), sampled
 
     def _outcome(
         self,
@@ -232,12 +238,8 @@ class Stacks:
                 lines.append(({"position": given.position(index)} | fields, summary))
             return Outcome(lines, {"output": arrays})
         ((name, array),) = results.items()
-        if task == "image":
-            colours = np.moveaxis(array, len(given.outer), -1)
-            if (given.channels, self._model.channels) == (1, 3) and images.is_grey(colours):
-                array = array.take([0], len(given.outer))
-            if self._options.output_range == "auto":
-                values.stretch(array, white)
+        if self._options.output_range == "auto":
+            values.stretch(array, white)
         result = Stack(*given.restored(array), steps)
         if task == "segment" and "C" in result.axes:
             result = Stack(
@@ -261,6 +263,12 @@ def _picture(path: Path, note: Callable[[str], None]) -> Stack:
         .pixels
     )
     return Stack(pixels[..., 0], "YX") if images.is_grey(pixels) else Stack(pixels, "YXS")
+
+
+def _if_grey(pictures: NDArray[Any], channel_axis: int) -> NDArray[Any]:
+    """Keep one of three colours that are the same."""
+    grey = images.is_grey(np.moveaxis(pictures, channel_axis, -1))
+    return pictures.take([0], channel_axis) if grey else pictures
 
 
 def _as_classes(classes: NDArray[Any], masked: NDArray[np.bool_] | None) -> NDArray[Any]:

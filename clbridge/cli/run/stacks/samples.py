@@ -37,6 +37,8 @@ class Sampled:
     received: Callable[[], NDArray[Any]]
     #: How many samples of the result there are for each of the input, along each axis.
     scales: Sequence[float] | None = None
+    #: Whether it is a picture, which has three colours even if it is grey.
+    is_picture: bool = False
 
 
 class _Slice(Frame):
@@ -90,9 +92,8 @@ class AsTensors:
         tile = np.array([n or usual for n, usual in zip(self.size(), _TILES[rank], strict=True)])
         border, overlap = options.border or 0, options.overlap
         overlap = overlap[::-1] if isinstance(overlap, tuple) else overlap
-        make = functools.partial(
-            cb.Tiler, self._for_tiles(), border=border, blend=options.blend or "crop"
-        )
+        blend = options.blend or "crop"
+        make = functools.partial(cb.Tiler, self._for_tiles(), border=border)
         whole = np.add(space, 2 * border)
         if (short := (whole < tile) & [n is None for n in self._model.lengths]).any():
             # The model may need a multiple of its stride. Then the tiler mirrors the sample.
@@ -100,9 +101,10 @@ class AsTensors:
                 return make(
                     tile=np.where(short, whole, tile).tolist(),
                     overlap=None if overlap is None else np.where(short, border, overlap).tolist(),
+                    blend="crop" if short.all() else blend,
                 )
         try:
-            return make(tile=tile.tolist(), overlap=overlap)
+            return make(tile=tile.tolist(), overlap=overlap, blend=blend)
         except (ValueError, TypeError) as error:
             raise Misfit(_in_order_of_flags(str(error))) from error
 
@@ -153,21 +155,22 @@ class AsTensors:
         self, y: Any, space: Sequence[int], padded: Sequence[int]
     ) -> tuple[Any, list[float]]:
         """Cut off what ``--pad-multiple`` added, and tell the model's scale along each axis."""
-        scales, kept = [], []
-        for length, given, result in zip(space, padded, y.shape[2:], strict=True):
-            scale = _whole_scale(given, result)
-            if scale is None:
-                trimmed = (
-                    f"the model turns {list(padded)} into {list(y.shape[2:])}, so it seems to trim "
-                    "a border. To get the whole result, pass --tile and the border as --border N"
-                )
-                if self._task.name == "segment":
-                    raise ValueError(trimmed)
-                self._task.observer.note(f"{trimmed}.")
-                scale = Fraction(math.ceil(result / given))
-            scales.append(float(scale))
-            kept.append(slice(result - math.floor((given - length) * scale)))
-        return y[(slice(None), slice(None), *kept)], scales
+        sizes = y.shape[2:]
+        scales = [scale for scale in map(_whole_scale, padded, sizes) if scale]
+        if len(scales) < len(sizes):
+            trimmed = (
+                f"the model turns {list(padded)} into {list(sizes)}, so it seems to trim a "
+                "border. To get the whole result, pass --tile and the border as --border N"
+            )
+            if self._task.name == "segment":
+                raise ValueError(trimmed)
+            self._task.observer.note(f"{trimmed}.")
+            scales = [Fraction(math.ceil(a / b)) for a, b in zip(sizes, padded, strict=True)]
+        kept = (
+            slice(size - math.floor((given - length) * scale))
+            for size, given, length, scale in zip(sizes, padded, space, scales, strict=True)
+        )
+        return y[(slice(None), slice(None), *kept)], list(map(float, scales))
 
     def _classes(self, y: Any, space: Sequence[int]) -> NDArray[Any]:
         """The pipeline's task holds the guesses. To it, a volume is a tall picture."""
@@ -208,7 +211,8 @@ class AsPictures:
             y = channels_first(tensor, size, spec.layout == "nhwc", name).get()[0]
         scales = np.divide(y.shape[1:], sample.shape[1:]).tolist()
         covers = spec.fit == "stretch" or (name == "image" and spec.fit == "letterbox")
-        return Sampled({key: y}, received, scales if covers and spec.crop_fraction == 1 else None)
+        known = covers and spec.crop_fraction == 1
+        return Sampled({key: y}, received, scales if known else None, name == "image")
 
 
 def _in_order_of_flags(message: str) -> str:
