@@ -409,7 +409,7 @@ def test_saving_the_input(attempt):
         ((2, 1, 2), lambda: VOLUME[..., :2], ["raw"], "as in --axes YXC"),
         ((3, 1, 2), lambda: VOLUME, ["raw", "--axes=ZCYX"], "names 4 axes"),
         ((3, 1, 2), lambda: VOLUME, ["raw", "--pick-channels=1"], "run from 0 to 0"),
-        ((3, 1, 2), lambda: VOLUME * 1j, ["raw", "--axes=ZYX"], "Save integers or floats"),
+        ((3, 1, 2), lambda: VOLUME * 1j, ["raw", "--axes=ZYX"], "integer or float"),
         ((3, 1, 2), lambda: VOLUME, ["raw", "--fit=crop"], "--fit is for a 2-D model"),
         ((3, 1, 2), lambda: VOLUME, ["raw", "--tile", "--size=8x8"], "Pass it as WxHxD"),
         ((3, 1, 2), lambda: VOLUME, ["raw", "--tile", "--size=8x6x4", "--overlap=3"], "8x6x4 tile"),
@@ -435,6 +435,20 @@ def test_a_file_that_is_cut_off_stops_no_other(attempt, options):
     assert (status, [record["source"][3:] for record in records]) == (1, ["b.tif"])
     assert "a.tif: it is cut off" in err and "c.png: " in err
     assert [path.name for path in Path("out").iterdir()] == ["b.segment.tif"]
+
+
+def test_an_ome_file_whose_slices_are_missing(attempt):
+    stated = tifffile.tiffcomment(save(VOLUME, "ZYX", ome=True))
+    tifffile.tiffcomment("a.tif", stated.replace('SizeZ="9"', 'SizeZ="12"'))
+    status, _, err = attempt(network(3, 1, 2), "a.tif", "segment")
+    assert status == 1 and "slices that are missing" in err
+
+
+def test_alpha_is_not_normalized(attempt, run):
+    rgba = np.dstack([np.moveaxis(VOLUME[:3], 0, 2), np.full((20, 24), 65535, "u2")])
+    given = unary("Identity", "float[1, 3, H, W]"), save(rgba, photometric="rgb"), "raw"
+    assert "--pick-channels" in attempt(*given, "--normalize")[2]
+    assert run(*given, "--normalize", "--pick-channels=0,1,2")[1] == "CYX"
 
 
 def test_results_are_neither_replaced_nor_read_as_inputs(attempt, command):

@@ -22,7 +22,8 @@ from clbridge.cli.run.console import Console
 from clbridge.cli.run.paths import File, Names, member_name
 from clbridge.cli.run.reading import InputFrame, Leftover, Reader
 from clbridge.cli.run.stacks import files
-from clbridge.cli.run.stacks.runner import Outcome, Stacks
+from clbridge.cli.run.stacks.outcomes import Outcome
+from clbridge.cli.run.stacks.runner import Stacks
 from clbridge.cli.run.tasks.base import Report, Result, naming_flags, with_flags
 from clbridge.files import replacing
 from clbridge.pipeline.frame import Frame

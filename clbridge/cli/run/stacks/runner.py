@@ -5,7 +5,6 @@ from __future__ import annotations
 import argparse
 import functools
 from collections.abc import Callable, Iterator
-from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
@@ -17,10 +16,11 @@ import clbridge as cb
 from clbridge.cli import images, spec_flags, tiff
 from clbridge.cli.run.console import Console
 from clbridge.cli.run.paths import File
-from clbridge.cli.run.stacks import axes, files, routing, values
+from clbridge.cli.run.stacks import axes, files, outcomes, routing, values
 from clbridge.cli.run.stacks.axes import Arranged
-from clbridge.cli.run.stacks.files import UNKNOWN, Stack, Step
+from clbridge.cli.run.stacks.files import UNKNOWN, Stack
 from clbridge.cli.run.stacks.model_input import ModelInput
+from clbridge.cli.run.stacks.outcomes import Outcome
 from clbridge.cli.run.stacks.samples import AsPictures, AsTensors, Sampled
 from clbridge.cli.run.tasks.base import Report
 from clbridge.pipeline.tasks.base import Task
@@ -29,14 +29,6 @@ from clbridge.pipeline.tasks.base import Task
 _GENERAL = "--size", "--scale", "--mean", "--std", "--layout", "--pad-multiple"
 
 _Sampler = Callable[[NDArray[Any]], Sampled]
-
-
-@dataclass
-class Outcome:
-    #: The fields and the summary of each line to print.
-    lines: list[tuple[dict[str, Any], str]]
-    #: What can be saved, by its field in the JSON record.
-    contents: dict[str, Stack | dict[str, NDArray[Any]]] = field(default_factory=dict)
 
 
 class Stacks:
@@ -91,10 +83,17 @@ class Stacks:
         if not self._options.normalize and self._model.info.dtype.kind == "f":
             self._mention_scale(file, given.array)
         results, received, last = self._gather(file, given, sampler)
-        if last.is_picture and 1 in (given.channels, self._model.channels):
-            results = {name: _if_grey(x, len(given.outer)) for name, x in results.items()}
-        steps = _scaled(stack, given.space, last.scales)
-        outcome = self._outcome(file, given, results, steps, white)
+        if not self._is_map:
+            outcome = outcomes.of_arrays(results, given, self._report, self._options.task)
+        else:
+            ((name, maps),) = results.items()
+            if last.is_picture and 1 in (given.channels, self._model.channels):
+                maps = _if_grey(maps, len(given.outer))
+            if self._options.output_range == "auto":
+                values.stretch(maps, white)
+            result = Stack(*given.restored(maps), outcomes.scaled(stack, given.space, last.scales))
+            result = result if file.kind == "npy" else files.in_imagej_order(result)
+            outcome = outcomes.of_map(name, result, self._report, self._options.task)
         if received is not None:
             same = received.shape[-len(given.space) :] == given.array.shape[-len(given.space) :]
             outcome.contents["input"] = Stack(
@@ -130,7 +129,9 @@ class Stacks:
         """Choose how the samples reach the model, or say why they cannot."""
         model, options, count = self._model, self._options, given.channels
         space = given.array.shape[-len(given.space) :]
-        pictorial = model.takes_pictures and (given.is_rgb or count in (1, model.channels or 3))
+        # Normalising would turn an opaque picture's alpha into zeros.
+        coloured = given.is_rgb and (count == 3 or not options.normalize)
+        pictorial = model.takes_pictures and (coloured or count in (1, model.channels or 3))
         if model.channels not in (None, count) and not pictorial:
             raise ValueError(
                 f"it has the axes {given.axes}, with {count} channel{'s' if count > 1 else ''}, "
@@ -160,8 +161,8 @@ class Stacks:
             wanted = [length or "any" for length in self._tensors.size()]
             cure = "Resample it to that" if options.task == "classify" else "Pass --tile"
             raise ValueError(
-                f"its {given.space} size is {_sides(space)}, but the model is to get "
-                f"{_sides(wanted)}, and only 2-D pictures are resized. {cure}"
+                f"its {given.space} size is {outcomes.sides(space)}, but the model is to get "
+                f"{outcomes.sides(wanted)}, and only 2-D pictures are resized. {cure}"
             )
         stored = np.dtype(np.float32) if options.normalize else given.array.dtype
         scale = values.Scale(options, stored, white, model.info.dtype, count)
@@ -198,7 +199,7 @@ class Stacks:
     def _gather(
         self, file: File, given: Arranged, sampler: _Sampler
     ) -> tuple[dict[str, NDArray[Any]], NDArray[Any] | None, Sampled]:
-        """Return the results, what the model received if that is to be saved, and the last sample."""
+        """Return the results, any inputs that are to be saved, and the last sample."""
         outer, task = given.array.shape[: len(given.outer)], self._task
         results: dict[str, NDArray[Any]] = {}
         received: dict[str, NDArray[Any]] = {}
@@ -216,43 +217,6 @@ class Stacks:
                 _store(received, "", sampled.received(), outer, index)
             self._console.advance()
         return results, received.get(""), sampled
-
-    def _outcome(
-        self,
-        file: File,
-        given: Arranged,
-        results: dict[str, NDArray[Any]],
-        steps: dict[str, Step],
-        white: float,
-    ) -> Outcome:
-        describe, task = self._report.describe, self._options.task
-        if not self._is_map:
-            arrays = {name: given.outer_only(array) for name, array in results.items()}
-            outer = {"axes": "".join(axis for axis in given.axes if axis in given.outer)}
-            if task == "raw":
-                fields, summary = describe(arrays)
-                return Outcome([(outer | fields, summary)], {"output": arrays})
-            lines = []
-            for index in np.ndindex(results["scores"].shape[:-1]):
-                fields, summary = describe({name: x[index] for name, x in results.items()})
-                lines.append(({"position": given.position(index)} | fields, summary))
-            return Outcome(lines, {"output": arrays})
-        ((name, array),) = results.items()
-        if self._options.output_range == "auto":
-            values.stretch(array, white)
-        result = Stack(*given.restored(array), steps)
-        if task == "segment" and "C" in result.axes:
-            result = Stack(
-                result.array.squeeze(result.axes.index("C")), result.axes.replace("C", ""), steps
-            )
-        result = result if file.kind == "npy" else files.in_imagej_order(result)
-        facts = {"axes": result.axes, "shape": list(result.array.shape)}
-        if task == "image":
-            sides = [result.array.shape[result.axes.index(a)] for a in "XYZ" if a in result.axes]
-            fields, summary = {"size": sides}, _sides(sides)
-        else:
-            fields, summary = describe({name: result.array})
-        return Outcome([(facts | fields, summary)], {"output": result})
 
 
 def _picture(path: Path, note: Callable[[str], None]) -> Stack:
@@ -299,16 +263,3 @@ def _store(
     if not np.can_cast(array.dtype, results[name].dtype):
         results[name] = results[name].astype(array.dtype)
     results[name][index] = array
-
-
-def _scaled(stack: Stack, space: str, scales: Any) -> dict[str, Step]:
-    """The steps of a result. Those along ``space`` are left out if its scales are not known."""
-    steps = {axis: step for axis, step in stack.steps.items() if axis not in space}
-    for axis, scale in zip(space, scales or (), strict=False):
-        if step := stack.steps.get(axis):
-            steps[axis] = step._replace(size=step.size / scale)
-    return steps
-
-
-def _sides(lengths: Any) -> str:
-    return "x".join(map(str, lengths))

@@ -92,7 +92,7 @@ class AsTensors:
         tile = np.array([n or usual for n, usual in zip(self.size(), _TILES[rank], strict=True)])
         border, overlap = options.border or 0, options.overlap
         overlap = overlap[::-1] if isinstance(overlap, tuple) else overlap
-        blend = options.blend or "crop"
+        blend: Any = options.blend or "crop"
         make = functools.partial(cb.Tiler, self._for_tiles(), border=border)
         whole = np.add(space, 2 * border)
         if (short := (whole < tile) & [n is None for n in self._model.lengths]).any():
