@@ -1,6 +1,6 @@
 """Arithmetic on numbers that only a C host will know, such as a frame's size.
 
-The functions here take plain numbers too, so one piece of code can plan for either kind.
+Most functions here take plain numbers too, so one piece of code can plan for either kind.
 """
 
 from __future__ import annotations
@@ -40,9 +40,6 @@ class Formula:
 
     def __truediv__(self, other: Any) -> Any:
         return Formula("({} / {})", (self, other))
-
-    def __rtruediv__(self, other: Any) -> Any:
-        return Formula("({} / {})", (other, self))
 
     def __floordiv__(self, other: Any) -> Any:
         return self if other == 1 else Formula("clb_quotient({}, {})", (self, other))
@@ -86,12 +83,10 @@ def greater(a: int, b: int) -> int:
     return cast(int, Formula("clb_max({}, {})", (a, b))) if _is_open(a, b) else max(a, b)
 
 
-def is_among(value: Any, choices: list[int]) -> Any:
+def is_among(value: Formula, choices: list[int]) -> Any:
     """1 if ``value`` is one of the ``choices``, and otherwise 0."""
-    if isinstance(value, Formula):
-        tests = " || ".join(f"{{0}} == {choice}" for choice in choices)
-        return Formula(f"({tests})", (value,))
-    return int(value in choices)
+    tests = " || ".join(f"{{0}} == {choice}" for choice in choices)
+    return Formula(f"({tests})", (value,))
 
 
 def _is_open(*values: Any) -> bool:

@@ -19,8 +19,6 @@ from clbridge.plans.plan import Check, Plan
 from clbridge.plans.programs import Kernel
 from clbridge.plans.recorder import Recorder
 from clbridge.plans.references import TensorRef
-from clbridge.postprocess.checks import FLOATS
-from clbridge.postprocess.levels import plan_floats
 
 _BYTE = np.dtype(np.uint8)
 _LARGEST_FLOAT = float(np.finfo(np.float32).max)
@@ -132,10 +130,14 @@ class Steps(Recorder):
         return self
 
     def call(
-        self, plan: Callable[..., None], operands: Mapping[str, Ref], *options: Any
+        self,
+        plan: Callable[..., None],
+        operands: Mapping[str, Ref | None],
+        *options: Any,
+        stage: str = "",
     ) -> dict[str, Ref]:
         """Record what ``plan(recorder, *options)`` does, and return the results that it makes."""
-        self.use(operands)
+        self.use({slot: ref for slot, ref in operands.items() if ref is not None})
         plan(self, *options)
         return self._made
 
@@ -174,12 +176,6 @@ class Steps(Recorder):
         outer, self._commands = self._commands, []
         yield variable(counter)
         self._commands = [*outer, Loop(counter, rounds, [*self._commands, Flush()])]  # type: ignore[list-item]
-
-    def floats(self, x: Ref) -> Ref:
-        """As ``levels.floats``."""
-        if x.dtype.kind not in "biuf":
-            raise TypeError(f"The output is {x.dtype}. Export the model with float32 outputs.")
-        return x if x.dtype in FLOATS else self.call(plan_floats, {"x": x})["out"]
 
     def upload(self, target: Ref, source: Constant, start: int, nbytes: int) -> None:
         """Copy a part of a constant to the start of ``target``."""

@@ -8,6 +8,7 @@ from typing import Any, NamedTuple
 import pyopencl as cl
 
 from clbridge.frames.format import FrameFormat, pixels_of, planes_of
+from clbridge.plans.layout import foreign_context
 from clbridge.plans.recorder import Recorder
 from clbridge.plans.references import ImageInfo, ImageRef
 
@@ -89,10 +90,7 @@ def locate_in_images(
 def _check_image(fmt: FrameFormat, plane: int, image: ImageInfo, context: int, label: str) -> int:
     """Check that an image can hold a plane, and return its number of channels."""
     if image.context != context:
-        raise ValueError(
-            f"{label} belongs to another OpenCL context than the queue. Create the image in "
-            "queue.context, or use the queue that clbridge.queue_for gives it."
-        )
+        raise foreign_context(label)
     if image.type != cl.mem_object_type.IMAGE2D:
         raise ValueError(f"{label} must be a 2D image")
     pixels = pixels_of(fmt)

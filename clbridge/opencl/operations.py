@@ -2,8 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
-from typing import Any
+from collections.abc import Callable, Mapping
+from typing import Any, NamedTuple, Protocol
 
 import pyopencl as cl
 
@@ -48,6 +48,24 @@ def execute(
     except cl.Error as error:
         raise queues.driver_error("enqueueing kernels", error) from error
     return tensors
+
+
+class Operations(Protocol):
+    """Where plans go: onto a queue at once, or into the steps of a C host."""
+
+    def call(
+        self, plan: Callable[..., None], operands: Mapping[str, Any], *options: Any, stage: str = ""
+    ) -> Mapping[str, Any]:
+        """As ``execute``. The result has at least the outputs that the caller did not pass."""
+
+
+class OnQueue(NamedTuple):
+    queue: cl.CommandQueue
+
+    def call(
+        self, plan: Callable[..., None], operands: Mapping[str, Any], *options: Any, stage: str = ""
+    ) -> dict[str, Tensor]:
+        return execute(stage, self.queue, dict(operands), None, plan, *options)
 
 
 def queue_of(x: Any, label: str) -> cl.CommandQueue:

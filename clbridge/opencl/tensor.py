@@ -15,68 +15,43 @@ import pyopencl as cl
 from numpy.typing import NDArray
 from pyopencl.array import Array
 
-from clbridge.errors import choice
-from clbridge.opencl import dlpack, memory, queues, tracing
+from clbridge.opencl import memory, queues, sharing, tracing
+from clbridge.opencl.assigning import assign
 from clbridge.opencl.binding import bound_copy
 from clbridge.opencl.executor import dependencies, record, submit
+from clbridge.opencl.placed import PlacedArray
+from clbridge.opencl.placed import data_of as data_of
 from clbridge.opencl.storage import Memory, describe
 from clbridge.plans.layout import (
     HOST_UNREADABLE,
-    HOST_UNWRITABLE,
     IMMUTABLE,
     DType,
     Layout,
     Shape,
     Storage,
-    check_fits,
     dense_strides,
+    foreign_context,
     layout_of,
     sliced,
 )
 from clbridge.plans.references import TensorRef
 
-_MAP_FLAGS = {"r": memory.READ, "w": memory.WRITE, "rw": memory.READ | memory.WRITE}
 
-
-class Tensor(Array):
+class Tensor(PlacedArray):
     """A ``pyopencl.array.Array`` that can also be mapped, and exchanged through DLPack.
 
     Create one with ``wrap`` or ``from_dlpack``. A tensor shares its memory with its source and its
     views, and keeps that memory alive. Unlike those of an ``Array``, its ``get()`` and ``copy()``
     work with any strides. ``get()`` blocks, and returns a NumPy copy.
 
+    You can assign a tensor, a pyopencl array, a NumPy array or a number to any slice of a tensor.
+    The value is broadcast and cast as in NumPy, and the copy is made on the device.
+
     Example:
         >>> tensor = cb.wrap(queue, buffer, (480, 640, 3), "uint8")
         >>> top_left = tensor[:240, :320].get()
+        >>> tensor[::2, :, 0] = cb.normalize(tensor[1::2, :, 1]) * 100
     """
-
-    _lease: queues.Lease | None = None  # For memory that ``base_data`` does not own.
-
-    def __init__(self, cq: Any, *args: Any, _queue: Any = None, **kwargs: Any) -> None:
-        # Array would warn about every view of SVM that is not bound to this very queue.
-        super().__init__(cq, *args, **kwargs)
-        self.queue = self.queue or _queue
-
-    @functools.cached_property
-    def _storage(self) -> Storage:
-        fine = self.queue is not None and queues.info_of(self.queue).all_svm_is_fine
-        return describe(self.base_data, fine_grained=fine)
-
-    @functools.cached_property
-    def _layout(self) -> Layout:
-        return layout_of(self._storage, self.offset, self.shape, self.strides, self.dtype)
-
-    @property
-    def _borrowed(self) -> object:
-        if self._storage.borrowed or self._lease:
-            return self.base_data, self._lease and self._lease.owner
-        return None
-
-    def _new_with_changes(self, data: Any, *args: Any, **kwargs: Any) -> Self:
-        view = super()._new_with_changes(data, *args, **kwargs)
-        if data is not None and data is self.base_data:
-            view._storage, view._lease = self._storage, self._lease
-        return view
 
     def __getitem__(self, index: Any) -> Self:
         # Array.__getitem__ is slower than a kernel launch, and gives [4:2] two elements.
@@ -90,6 +65,26 @@ class Tensor(Array):
         view = with_layout(self.queue, self.base_data, sliced(self._layout, key), self.events)
         view._lease = self._lease
         return view  # type: ignore[return-value]
+
+    def setitem(
+        self,
+        subscript: Any,
+        value: Any,
+        queue: cl.CommandQueue | None = None,
+        wait_for: queues.WaitFor = None,
+    ) -> None:
+        # Array.__setitem__ ends up here. Array's own version needs equal, contiguous strides.
+        if isinstance(subscript, Array):
+            super().setitem(
+                subscript, value, queue, queues.foreign_events(self._checked(queue)[0], wait_for)
+            )
+            return
+        target = self[subscript]
+        queue, _ = target._checked(queue)
+        try:
+            assign(queue, target, _assigned(queue, value, self.dtype), wait_for)
+        except cl.Error as error:
+            raise queues.driver_error("assigning to a tensor", error) from error
 
     @contextlib.contextmanager
     def map(self, mode: Literal["r", "w", "rw"] | None = None) -> Iterator[NDArray[Any]]:
@@ -113,42 +108,7 @@ class Tensor(Array):
             >>> with tensor.map() as view:
             ...     view[0] = 255
         """
-        queue, layout = self._checked(None)
-        flags = layout.storage.flags
-        allowed = "r" * (not flags & HOST_UNREADABLE) + "w" * (not flags & HOST_UNWRITABLE)
-        access = allowed if mode is None else choice("mode", mode, _MAP_FLAGS)
-        if not allowed or access not in allowed:
-            raise ValueError(
-                f"The buffer's HOST_* flags forbid mapping it with mode {access or 'rw'!r}. Use "
-                "get() or copy(), or create the buffer without those flags."
-            )
-        if not layout.nbytes:
-            yield np.empty(self.shape, self.dtype)
-            return
-        try:
-            wait = dependencies(queue, [self])
-            data, mapped, mapping = memory.map_range(
-                queue,
-                data_of(self),
-                _MAP_FLAGS[access],
-                layout.start,
-                layout.stop - layout.start,
-                wait,
-            )
-            mapped.wait()
-        except cl.Error as error:
-            raise queues.driver_error("mapping a tensor", error) from error
-        try:
-            view = np.ndarray(
-                self.shape, self.dtype, data, self.offset - layout.start, self.strides
-            )
-            view.flags.writeable = "w" in access
-            yield view
-        finally:
-            try:
-                mapping.release(queue, None).wait()
-            except cl.Error as error:
-                raise queues.driver_error("unmapping a tensor", error) from error
+        yield from sharing.mapped_view(self, mode)
 
     def copy(self, queue: Any = ...) -> Self:
         """Copy the tensor on the device. The call does not block.
@@ -250,13 +210,6 @@ class Tensor(Array):
         super().finish()
         queues.release_finished()
 
-    def _checked(self, queue: cl.CommandQueue | None) -> tuple[cl.CommandQueue, Layout]:
-        queue = queue or self.queue
-        if queue is None:
-            raise ValueError("The tensor has no queue. Give it one with tensor.with_queue(queue).")
-        check_fits("The tensor", self._layout, queues.info_of(queue).context_handle)
-        return queue, self._layout
-
     def __dlpack_device__(self) -> tuple[int, int]:
         """Tell a DLPack consumer which device holds the tensor.
 
@@ -266,8 +219,7 @@ class Tensor(Array):
         Example:
             >>> device_type, index = tensor.__dlpack_device__()
         """
-        info = queues.info_of(self._checked(None)[0])
-        return dlpack.OPENCL, list(info.context.devices).index(info.device)
+        return sharing.dlpack_device(self)
 
     def __dlpack__(
         self,
@@ -298,44 +250,8 @@ class Tensor(Array):
         Example:
             >>> host = numpy.from_dlpack(tensor, device="cpu")
         """
-        if stream not in (None, -1):
-            raise ValueError(f"stream must be None, or -1 to skip the wait; got {stream!r}")
-        dlpack.data_type(self.dtype)
-        device = self.__dlpack_device__()
-        if dl_device is not None and tuple(dl_device) != device:
-            if dl_device[0] != dlpack.CPU or copy is False:
-                raise BufferError(
-                    f"A tensor on DLPack device {device} cannot be shared with {tuple(dl_device)}. "
-                    "Ask for a copy on the CPU, or share the view that tensor.map() gives."
-                )
-            return dlpack.export_host(self.get(), max_version)
-
-        # PyTorch crashes when it is given OpenCL memory, because it frees the capsule twice.
-        if sys._getframe(1).f_globals.get("__name__", "").startswith("torch."):
-            raise BufferError(
-                "PyTorch cannot use OpenCL memory. Pass it tensor.get(), or the view that "
-                "tensor.map() gives."
-            )
-        uneven = any(stride % self.dtype.itemsize for stride in self.strides)
-        if uneven and copy is False:
-            raise BufferError(
-                f"DLPack counts strides in elements, but the strides {self.strides} are not "
-                "multiples of the element size. Export tensor.copy() instead."
-            )
-        tensor = self.copy() if copy or uneven else self
-        queue, layout = tensor._checked(None)
-        try:
-            buffer = tensor.base_data
-            if isinstance(buffer, cl.SVMPointer):
-                buffer = buffer.as_buffer(queues.info_of(queue).context)
-            if stream is None:
-                queues.enqueue_marker(queue, dependencies(queue, [tensor])).wait()
-        except cl.Error as error:
-            raise queues.driver_error("exporting a tensor", error) from error
-        handle = 0 if buffer is None else buffer.int_ptr
-        return dlpack.export(
-            (buffer, tensor), handle, device, layout, max_version, copied=tensor is not self
-        )
+        consumer = sys._getframe(1).f_globals.get("__name__", "")
+        return sharing.capsule_of(self, consumer, stream, max_version, dl_device, copy)
 
 
 def _hashable(part: Any) -> Any:
@@ -344,6 +260,21 @@ def _hashable(part: Any) -> Any:
             [n if n is None else operator.index(n) for n in (part.start, part.stop, part.step)]
         )
     return part if part is None or part is Ellipsis else operator.index(part)
+
+
+def _assigned(queue: cl.CommandQueue, value: Any, dtype: DType) -> Tensor:
+    """View a value as a tensor. One that is on the host is cast to ``dtype`` and uploaded."""
+    if isinstance(value, Array):
+        return value if isinstance(value, Tensor) else view_of(queue, value, "The value")
+    if hasattr(value, "__dlpack__") and not isinstance(value, np.ndarray):
+        raise TypeError(
+            f"The value is another library's {type(value).__name__}. View it as a tensor first, "
+            "with clbridge.from_dlpack(queue, value)."
+        )
+    host, info = np.asarray(value, dtype, "C"), queues.info_of(queue)
+    info.profile.check_allocation(host.nbytes)
+    data = memory.constant(info.context, host.reshape(-1).view(np.uint8)) if host.size else None
+    return assemble(queue, data, host.shape, dtype)
 
 
 def _refusing_read_only(method: Any) -> Any:
@@ -369,11 +300,6 @@ for _name in (
         setattr(Tensor, _name, _refusing_read_only(getattr(Tensor, _name)))
 
 
-def data_of(tensor: Tensor) -> Memory:
-    assert tensor.base_data is not None, "only an empty tensor has no memory"
-    return tensor.base_data
-
-
 def assemble(
     queue: cl.CommandQueue,
     data: Memory | None,
@@ -388,6 +314,16 @@ def assemble(
     storage = storage or describe(data, fine_grained=queues.info_of(queue).all_svm_is_fine)
     strides = dense_strides(shape, dtype.itemsize) if strides is None else strides
     return with_layout(queue, data, layout_of(storage, offset, shape, strides, dtype), events)
+
+
+def view_of(queue: cl.CommandQueue, array: Array, label: str) -> Tensor:
+    """A tensor that shares a pyopencl array's memory and events."""
+    if array.context != queues.info_of(queue).context:
+        raise foreign_context(label)
+    if array.queue is not queue:
+        queues.foreign_events(queue, array.events)
+    place = array.shape, array.dtype, array.offset, array.strides
+    return assemble(queue, array.base_data, *place, array.events)
 
 
 def with_layout(

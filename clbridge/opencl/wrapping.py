@@ -14,7 +14,7 @@ from pyopencl.array import Array
 from clbridge.errors import integer
 from clbridge.opencl import dlpack, queues
 from clbridge.opencl.storage import Memory, describe
-from clbridge.opencl.tensor import Tensor, assemble
+from clbridge.opencl.tensor import Tensor, assemble, view_of
 from clbridge.plans.layout import (
     IMMUTABLE,
     DType,
@@ -168,22 +168,7 @@ def as_tensor(
     if type(source) is cl.Buffer:
         return assemble(queue, source, (describe(source).size,) if shape is None else shape, dtype)
     if isinstance(source, Array):
-        if source.context != queues.info_of(queue).context:
-            raise ValueError(
-                f"{label} belongs to another OpenCL context than the queue. "
-                "Allocate it in queue.context, or use the queue that clbridge.queue_for gives it."
-            )
-        if source.queue is not queue:
-            queues.foreign_events(queue, source.events)
-        return assemble(
-            queue,
-            source.base_data,
-            source.shape,
-            source.dtype,
-            source.offset,
-            source.strides,
-            source.events,
-        )
+        return view_of(queue, source, label)
     if is_memory(source):
         if isinstance(source, cl.Image | cl.Pipe):
             raise TypeError(
@@ -297,7 +282,8 @@ def queue_for(array: Any) -> cl.CommandQueue:
         if isinstance(array, cl.MemoryObjectHolder):
             return _kept_queue(array.get_info(cl.mem_info.CONTEXT), 0)
         if exports_opencl(array) and (imported := dlpack.consume(array)).data:
-            context = cl.Buffer.from_int_ptr(imported.data).context
+            buffer: Any = cl.Buffer.from_int_ptr(imported.data)
+            context = buffer.context
             # Some libraries number all the machine's devices, and not those of the context.
             index = array.__dlpack_device__()[1]
             return _kept_queue(context, index if 0 <= index < context.num_devices else 0)

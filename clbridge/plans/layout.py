@@ -181,14 +181,18 @@ def host_layout(array: NDArray[Any]) -> Layout:
     return layout_of(storage, -start, array.shape, array.strides, array.dtype)
 
 
+def foreign_context(label: str) -> ValueError:
+    return ValueError(
+        f"{label} belongs to another OpenCL context than the queue. Create it in queue.context, or "
+        "use the queue that clbridge.queue_for gives for it."
+    )
+
+
 def check_fits(label: str, layout: Layout, context: int) -> None:
     """Raise unless the tensor belongs to ``context`` and lies inside its allocation."""
     storage = layout.storage
     if storage.context and storage.context != context:
-        raise ValueError(
-            f"{label} belongs to another OpenCL context than the queue. "
-            "Allocate it in queue.context, or use the queue that clbridge.queue_for gives it."
-        )
+        raise foreign_context(label)
     if layout.start < 0 or layout.stop > storage.size:
         problem = "starts before its buffer" if layout.start < 0 else "is too big for its buffer"
         raise ValueError(

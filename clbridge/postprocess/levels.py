@@ -17,13 +17,14 @@ from clbridge.frames.format import FrameFormat, pixels_of, roi_of
 from clbridge.frames.geometry import ORIENTATIONS, Rectangle
 from clbridge.opencl import queues
 from clbridge.opencl.images import locate_in_images
-from clbridge.opencl.operations import execute, queue_of
+from clbridge.opencl.operations import Operations, execute, queue_of
 from clbridge.opencl.tensor import Tensor
 from clbridge.plans.layout import DType
 from clbridge.plans.planes import by_part, locate, slots_of
 from clbridge.plans.programs import Kernel
 from clbridge.plans.recorder import Recorder
 from clbridge.plans.references import TensorRef
+from clbridge.plans.strided import NUMBERS, cast_macros
 from clbridge.postprocess.checks import FLOAT32, FLOATS
 
 #: Left, top, right and bottom.
@@ -31,8 +32,7 @@ Edges = tuple[float, float, float, float]
 
 
 def _kernel(recorder: Recorder, name: str, dtype: DType = FLOAT32) -> Kernel:
-    kind = {"BYTES": dtype.itemsize, "FLOATING": dtype.kind == "f", "SIGNED": dtype.kind == "i"}
-    return recorder.program("postprocess/levels.cl", {"LANES": 1, **kind})[name]
+    return recorder.program("postprocess/levels.cl", cast_macros(recorder.profile, dtype))[name]
 
 
 def _each_pixel(recorder: Recorder, kernel: Kernel, like: TensorRef, **arguments: Any) -> None:
@@ -41,24 +41,22 @@ def _each_pixel(recorder: Recorder, kernel: Kernel, like: TensorRef, **arguments
     recorder.launch(kernel, grid, group, width=width, height=height, **arguments)
 
 
-def floats(x: Tensor) -> Tensor:
+def floats(on: Operations, x: Any) -> Any:
     """Return ``x`` as it is if the kernels read its type, and otherwise as float32."""
-    if x.dtype in FLOATS:
-        return x
-    if x.dtype.kind not in "biuf":
-        raise TypeError(f"The output is {x.dtype}. Export the model with float32 outputs.")
-    return execute("convert", queue_of(x, "x"), {"x": x}, None, plan_floats)["out"]
+    return x if x.dtype in FLOATS else on.call(plan_floats, {"x": x}, stage="convert")["out"]
 
 
 def plan_floats(recorder: Recorder, x: TensorRef | None = None) -> None:
     x = x or recorder.input("x")
+    if x.dtype not in NUMBERS:
+        raise TypeError(f"The output is {x.dtype}. Export the model with float32 outputs.")
     out = recorder.result("out", x.shape, FLOAT32)
     _each_pixel(recorder, _kernel(recorder, "to_floats", x.dtype), x, out=out, samples=x)
 
 
-def stretched(x: Tensor) -> Tensor:
+def stretched(on: Operations, x: Any) -> Any:
     """Map the lowest finite value of ``x`` to 0, and the highest to 1."""
-    return execute("auto range", queue_of(x, "x"), {"x": x}, None, plan_stretch)["out"]
+    return on.call(plan_stretch, {"x": x}, stage="auto range")["out"]
 
 
 def plan_stretch(recorder: Recorder) -> None:
@@ -80,9 +78,9 @@ def plan_stretch(recorder: Recorder) -> None:
     _each_pixel(recorder, stretch, x, out=out, picture=x, ranges=columns["ranges"])
 
 
-def replace_luma(rgb: Tensor, luma: Tensor, black: float, white: float) -> None:
+def replace_luma(on: Operations, rgb: Any, luma: Any, black: float, white: float) -> None:
     """Give ``rgb``, which is dense float32 on 0..1, another luma."""
-    execute("luma", queue_of(rgb, "rgb"), {"rgb": rgb, "x": luma}, None, plan_luma, black, white)
+    on.call(plan_luma, {"rgb": rgb, "x": luma}, black, white, stage="luma")
 
 
 def plan_luma(recorder: Recorder, black: float, white: float) -> None:

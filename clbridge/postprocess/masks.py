@@ -45,18 +45,19 @@ def class_map(
     Ties go to the lower class, and NaN never wins. The call does not block.
 
     Args:
-        logits: A float32 or float16 tensor of shape ``[B, C, H, W]``.
+        logits: A float32 or float16 tensor of shape ``[B, C, H, W]``, or ``[B, C, D, H, W]`` for
+            volumes.
         geometry: The result of ``spec.geometry(fmt)``, or a list with one per image. If it is
             given, the logits are resized linearly to the frame, and any letterbox is removed.
-            Pixels that the model did not see are 0.
+            Pixels that the model did not see are 0. Volumes are never resized.
         out: A contiguous tensor or a buffer for the result.
         wait_for: Events to wait for first.
         kernels: Forces the kernels that are written for a ``"cpu"`` or for a ``"gpu"``.
 
     Returns:
-        A tensor of shape ``[B, height, width]``, with the frame's size if ``geometry`` is given. It
-        is uint8, or int32 for more than 256 classes. Without ``out``, it is in new memory, which
-        the caller owns.
+        A tensor of shape ``[B, H, W]`` or ``[B, D, H, W]``, with the frame's size if ``geometry``
+        is given. It is uint8, or int32 for more than 256 classes. Without ``out``, it is in new
+        memory, which the caller owns.
 
     Example:
         >>> labels = cb.class_map(logits, geometry=spec.geometry(fmt))
@@ -68,21 +69,16 @@ def class_map(
 
 
 def plan_class_map(recorder: Recorder, geometry: Geometries, cpu: bool) -> None:
-    logits = readable(recorder, "logits", ("B", "C", "H", "W"))
+    axes = "BCDHW" if len(recorder.input("logits").shape) > 4 else "BCHW"
+    logits = readable(recorder, "logits", tuple(axes))
     masks, wide = _Masks(recorder, logits, geometry, cpu), logits.shape[1] > 256
     if not logits.shape[1]:
         raise ValueError(f"logits {logits.shape} has no classes")
-    masks.launch("class_map", logits, (), INT32 if wide else _BYTE, wide=wide)
-
-
-def resized_classes(classes: Tensor, geometry: Geometry, out: Source | None) -> Tensor:
-    """Resize ``[B, 1, H, W]`` whole numbers to the frame, as int32 ``[B, height, width]``."""
-    operands = {"classes": classes, "out": out}
-    queue = queue_of(classes, "classes")
-    return execute("class_map", queue, operands, None, plan_resized_classes, geometry)["out"]
+    masks.launch("class_map", logits, logits.shape[2:-2], INT32 if wide else _BYTE, wide=wide)
 
 
 def plan_resized_classes(recorder: Recorder, geometry: Geometry) -> None:
+    """Resize ``[B, 1, H, W]`` whole numbers to the frame, as int32 ``[B, height, width]``."""
     classes = readable(recorder, "classes", ("B", 1, "H", "W"))
     _Masks(recorder, classes, geometry, cpu=False).launch("nearest_class", classes, (), INT32)
 
@@ -99,7 +95,8 @@ def binary_mask(
     """Mark the pixels whose logit is above a threshold. The call does not block.
 
     Args:
-        logits: A float32 or float16 tensor of shape ``[B, H, W]`` or ``[B, C, H, W]``.
+        logits: A float32 or float16 tensor of shape ``[B, H, W]``, ``[B, C, H, W]`` or
+            ``[B, C, D, H, W]``.
         threshold: The value that a logit must exceed. No sigmoid is applied, so pass 0.5 if the
             model gives probabilities.
         geometry: Resizes the logits to the frame first, as in ``class_map``.
@@ -124,8 +121,10 @@ def binary_mask(
 
 def plan_binary_mask(recorder: Recorder, level: float, geometry: Geometries, cpu: bool) -> None:
     logits = readable(recorder, "logits", None)
-    if len(shape := logits.shape) not in (3, 4):
-        raise ValueError(f"logits must be [B, H, W] or [B, C, H, W], got {list(shape)}")
+    if len(shape := logits.shape) not in (3, 4, 5):
+        raise ValueError(
+            f"logits must be [B, H, W], [B, C, H, W] or [B, C, D, H, W], got {list(shape)}"
+        )
     if len(shape) == 3:
         logits = logits.view((shape[0], 1, *shape[1:]), (logits.strides[0], 0, *logits.strides[1:]))
     _Masks(recorder, logits, geometry, cpu).launch(
@@ -226,7 +225,12 @@ class _Masks:
 
     def __init__(self, recorder: Recorder, x: TensorRef, geometry: Geometries, cpu: bool) -> None:
         self._recorder, self._cpu, self._placed = recorder, cpu, geometries(geometry, x.shape[0])
-        sizes = {g.frame_size for g in self._placed} or {(x.shape[3], x.shape[2])}
+        if self._placed and len(x.shape) == 5:
+            raise ValueError(
+                f"geometry resizes pictures, but {x.slot} {list(x.shape)} holds volumes. Leave "
+                "geometry out."
+            )
+        sizes = {g.frame_size for g in self._placed} or {(x.shape[-1], x.shape[-2])}
         if len(sizes) > 1:
             raise ValueError(
                 f"The frames have different sizes, {sorted(sizes)}, so one tensor cannot hold "
@@ -242,24 +246,30 @@ class _Masks:
         self, name: str, logits: TensorRef, planes: Shape, dtype: DType, **arguments: Any
     ) -> None:
         """Write ``out``, which has the axes ``planes`` between its batch and its rows."""
-        kernel, (batch, channels), (width, height) = (
-            self.program[name],
-            logits.shape[:2],
-            self._size,
-        )
-        out = self._recorder.result("out", (batch, *planes, height, width), dtype)
-        depth = math.prod(planes) * (1 if self._placed[1:] else batch)
-        for image, geometry in enumerate(self._placed or [None]):
-            stored = pictures.as_stored(logits, geometry)
-            self._recorder.launch(
-                kernel,
-                *row_grid(self._recorder.profile, self._cpu, width, height, depth),
-                out=out,
+        recorder, batch, (width, height) = self._recorder, logits.shape[0], self._size
+        out = recorder.result("out", (batch, *planes, height, width), dtype)
+        # Each part has its logits, its result, its first image, its planes and its geometry.
+        parts: list[tuple[TensorRef, TensorRef, int, int, Geometry | None]]
+        if len(logits.shape) == 5:
+            # The slices of a volume stand in for the images, or else for the channels.
+            volumes = logits if len(planes) == 2 else logits.transpose(0, 2, 1, 3, 4)
+            parts = [
+                (volumes.item(n), out.item(n), 0, math.prod(planes), None) for n in range(batch)
+            ]
+        else:
+            depth = math.prod(planes) * (1 if self._placed[1:] else batch)
+            parts = [(logits, out, n, depth, g) for n, g in enumerate(self._placed or [None])]
+        for given, result, image, depth, geometry in parts:
+            stored = pictures.as_stored(given, geometry)
+            recorder.launch(
+                self.program[name],
+                *row_grid(recorder.profile, self._cpu, width, height, depth),
+                out=result,
                 width=width,
                 height=height,
                 logits=stored,
                 first_image=image,
-                channels=channels,
+                channels=given.shape[1],
                 map=_mapping(geometry, stored),
                 **arguments,
             )

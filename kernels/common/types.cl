@@ -5,6 +5,7 @@
 #include "common/lanes.cl"
 
 #define BOOL 0
+#define UINT16 4
 #define UINT32 6
 #define UINT64 8
 #define FLOAT16 9

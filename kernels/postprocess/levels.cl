@@ -1,29 +1,9 @@
 // Small steps between a model's output and a picture. The tensors are [1, channel, y, x].
 //
-// BYTES, FLOATING, SIGNED  The type that to_floats reads, and that write_alpha writes
+// SOURCE  The type that to_floats reads, and that write_alpha writes
 
+#include "common/types.cl"
 #include "common/views.cl"
-
-#if FLOATING && BYTES == 8
-#pragma OPENCL EXTENSION cl_khr_fp64 : enable
-#endif
-
-INLINE float read_sample(global const uchar *at)
-{
-#if FLOATING && BYTES == 8
-    return *(global const double *)at;
-#elif FLOATING
-    return read_kind(at, BYTES == 2);
-#elif BYTES == 8
-    return SIGNED ? (float)*(global const long *)at : (float)*(global const ulong *)at;
-#elif BYTES == 4
-    return SIGNED ? (float)*(global const int *)at : (float)*(global const uint *)at;
-#elif BYTES == 2
-    return SIGNED ? *(global const short *)at : *(global const ushort *)at;
-#else
-    return SIGNED ? *(global const char *)at : *at;
-#endif
-}
 
 kernel void to_floats(OUTPUT(out), int width, int height, INPUT(samples), long4 samples_strides)
 {
@@ -32,7 +12,7 @@ kernel void to_floats(OUTPUT(out), int width, int height, INPUT(samples), long4 
         return;
     const view samples = {FIRST(const uchar, samples), samples_strides, 0};
     FIRST(float, out)[((long)channel * height + y) * width + x] =
-        read_sample(address(samples, 0, channel, y, x));
+        read_source(address(samples, 0, channel, y, x));
 }
 
 // The lowest and the highest finite value of each column.
@@ -116,12 +96,12 @@ kernel void write_alpha(OUTPUT(frame), long pitch, int width, int height, VIEW(a
     const float below = between(read_at(alpha, 0, 0, high.y, low.x),
                                 read_at(alpha, 0, 0, high.y, high.x), share.x);
     const float value = between(above, below, share.y);
-    global uchar *sample = FIRST(uchar, frame) + y * pitch + (4L * x + 3) * BYTES;
-#if FLOATING && BYTES == 2
+    global uchar *sample = FIRST(uchar, frame) + y * pitch + (4L * x + 3) * sizeof(STORED(SOURCE));
+#if SOURCE == FLOAT16
     vstore_half(value, 0, (global half *)sample);
-#elif FLOATING
+#elif SOURCE > FLOAT16
     *(global float *)sample = value;
-#elif BYTES == 2
+#elif SOURCE == UINT16
     *(global ushort *)sample = convert_ushort_sat_rte(value);
 #else
     *sample = convert_uchar_sat_rte(value);

@@ -17,6 +17,7 @@ FRAME = {
     "FLOATING": 0,
 }  # fmt: skip
 SORT = {"GROUP": 16, "RUN_KEYS": 32, "FAN_IN": 4, "RUN": 16, "HALF": 0}
+NORMALIZE = {"SOURCE": 4, "BYTES": 2, "CPU": 0, "DENSE": 0, "WORKERS": 16, "DIGIT": 8}
 PROGRAMS = [
     ("common/copy.cl", {"WORD_BYTES": 4}),
     ("preprocess/resample.cl", {**FRAME, "LANES": 1}),
@@ -27,11 +28,13 @@ PROGRAMS = [
     ("native/tables.cl", {"BYTES": 4}),
     ("preprocess/warps_cpu.cl", {**FRAME, "LANES": 16, "TAPS": 2}),
     ("preprocess/warps_gpu.cl", {**FRAME, "LANES": 1, "TAPS": 2}),
-    ("postprocess/levels.cl", {"LANES": 1, "BYTES": 2, "FLOATING": 1, "SIGNED": 0}),
+    ("postprocess/levels.cl", {"LANES": 1, "SOURCE": 9}),
     ("postprocess/chroma.cl", {"LANES": 1, "SAMPLE_BYTES": 2}),
     ("postprocess/alignment.cl", {"LANES": 1}),
     ("preprocess/tiles.cl", {**FRAME, "LANES": 16}),
-    ("postprocess/stitch.cl", {"LANES": 1, "CPU": 0, "BYTES": 4, "BLEND": 1}),
+    ("postprocess/stitch.cl", {"LANES": 1, "CPU": 0, "AXES": 3, "BYTES": 4, "BLEND": 1}),
+    ("preprocess/tensor_tiles.cl", {"LANES": 1, "CPU": 0, "SOURCE": 4, "TARGET": 10}),
+    ("preprocess/normalize.cl", {**NORMALIZE, "LANES": 1}),
     ("postprocess/heads.cl", {"LANES": 1}),
     ("postprocess/masks.cl", {"LANES": 1, "RESIZE": 0}),
     ("postprocess/to_frame.cl", {**FRAME, "LANES": 1, "TAPS": 2, "KIND": 0}),

@@ -1,5 +1,8 @@
 """The image task: formats, ranges, alpha and luma."""
 
+import gc
+import weakref
+
 import cv2
 import numpy as np
 import pyopencl as cl
@@ -128,3 +131,15 @@ def test_a_luma_model_in_tiles_keeps_the_colour(load, queue):
     assert_allclose(ours[..., 0], theirs[..., 0].repeat(2, 0).repeat(2, 1), atol=1)
     cubic = cv2.resize(theirs, (32, 24), interpolation=cv2.INTER_CUBIC)
     assert_allclose(ours[..., 1:], cubic[..., 1:], atol=2)
+
+
+def test_a_dropped_pipeline_frees_its_session_without_the_collector(queue):
+    session = cb.Session(queue, unary("Identity", "float[1, 3, 8, 8]"))
+    alive = weakref.ref(session)
+    gc.disable()
+    try:
+        cb.Pipeline(session, cb.PreprocessSpec(8, 8), task="image", tile=True)
+        del session
+        assert alive() is None
+    finally:
+        gc.enable()

@@ -161,3 +161,15 @@ def test_wrong_arguments(queue):
         cb.class_map(x, geometry=[spec.geometry(cb.FrameFormat("rgb", n, n)) for n in (8, 9)])
     with pytest.raises(ValueError, match="overlaps"):
         cb.class_map(x, out=x.base_data)
+
+
+@pytest.mark.kernels
+@pytest.mark.parametrize("dtype", ["f", "f2"])
+def test_volumes(queue, kernels, dtype):
+    values = noise(2, 3, 4, 5, 19).astype(dtype)
+    for view in lambda x: x, lambda x: x.transpose((0, 4, 2, 1, 3))[::-1, :, 1:]:
+        x, expected = view(tensor_of(queue, values)), view(values)
+        assert_array_equal(cb.class_map(x, kernels=kernels).get(), expected.argmax(1))
+        assert_array_equal(cb.binary_mask(x, 0.5, kernels=kernels).get(), expected > 0.5)
+    with pytest.raises(ValueError, match="holds volumes"):
+        cb.class_map(x, geometry=cb.PreprocessSpec(8, 8).geometry(cb.FrameFormat("rgb", 9, 9)))

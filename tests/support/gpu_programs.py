@@ -21,6 +21,7 @@ from clbridge.compiler.target import Target
 from clbridge.compiler.views import Buffer, dense
 from clbridge.frames.pixel_formats import PIXEL_FORMATS
 from clbridge.opencl import binding, queues
+from clbridge.opencl.operations import OnQueue
 from clbridge.opencl.replay import BoundPlan
 from clbridge.postprocess import levels
 from tests.compiler.test_models import MODELS, tokens
@@ -199,7 +200,7 @@ def _postprocess(queue):
     for name, spec in zip(names.split(), _specs(), strict=False):
         spec = dataclasses.replace(spec, dtype="float32", layout="nchw")
         cb.to_frame(zeros(1, 3, 224, 224), _frame(queue, name)[1], spec)
-    levels.stretched(levels.floats(zeros(1, 3, 8, 8, dtype="i8")))
+    levels.stretched(OnQueue(queue), levels.floats(OnQueue(queue), zeros(1, 3, 8, 8, dtype="i8")))
     levels.read_alpha(queue, *_frame(queue, "rgbaf16"), None)
     for width in 1, 2, 4, 8, 16:
         zeros(3, 2, width, dtype="u1").transpose((1, 0, 2)).copy()
@@ -210,6 +211,18 @@ def _tiles(queue):
         session = cb.Session(queue, unary("Identity", f"{dtype}[N, 3, 64, 64]"), provider="opencl")
         tiler = cb.Tiler(session, cb.PreprocessSpec.from_model(session), blend=blend)
         tiler(*_frame(queue, "nv12"))
+
+
+def _volumes(queue):
+    """Intel's GPUs have no doubles, so float64 is left out."""
+    volumes = [tensor_of(queue, np.zeros((1, 2, 9, 20, 20), t)) for t in ("u2", "f2", "f", "i8")]
+    for x, blend in zip(volumes, itertools.cycle(("crop", "feather"))):
+        cb.normalize(x)
+        volumes[0][...] = x[:, ::-1]
+        x[...] = volumes[2][:, ::-1]
+        for axes, part in ("D, H, W", x), ("W", x[:, :, 0, 0]):
+            copy = unary("Identity", f"float[N, 2, {axes}]")
+            cb.Tiler(cb.Session(queue, copy, provider="opencl"), tile=8, blend=blend)(part)
 
 
 def _alternatives(profile):
@@ -257,7 +270,12 @@ _PLANS = {
     "tuning": _alternatives,
     "unit": _on_unit,
 }
-_CALLS = {"preprocess": _preprocess, "postprocess": _postprocess, "tiles": _tiles}
+_CALLS = {
+    "preprocess": _preprocess,
+    "postprocess": _postprocess,
+    "tiles": _tiles,
+    "volumes": _volumes,
+}
 #: What the programs are collected for. Every card gets these.
 MODEL_USES = ("models", "models in half", "models with free sizes")
 DEFAULTS = (*MODEL_USES, *_CALLS)

@@ -11,6 +11,7 @@ from numpy.typing import NDArray
 from clbridge.errors import GuessWarning, caller_level
 from clbridge.model.signature import TensorInfo
 from clbridge.opencl import queues
+from clbridge.opencl.operations import OnQueue
 from clbridge.opencl.tensor import Tensor
 from clbridge.pipeline.frame import Frame, Outputs
 from clbridge.pipeline.tiling import Tiler
@@ -84,7 +85,8 @@ class Task:
         self._model, self.observer = model, observer
         if model.session:
             self._queue = queue_of(model.session)
-            queues.info_of(self._queue).cpu_shaped(kernels)
+            self._on_queue = OnQueue(self._queue)
+            self._cpu = queues.info_of(self._queue).cpu_shaped(kernels)
         self.kernels, self.tensor = kernels, tensor
         #: Whether a guess is still open. Until none is, ``finish`` reads values on the host.
         self.guessing = False

@@ -39,7 +39,7 @@ class Classify(Task):
         self._check_scores(x := self._sole(outputs))
         if self.reads_values and not self._stated:
             self._weigh(x.get(), frame)
-        row = floats(wrap(self._queue, x, (1, 1, 1, x.size)))[0, 0]
+        row = floats(self._on_queue, wrap(self._queue, x, (1, 1, 1, x.size)))[0, 0]
         k = min(self._k, x.size)
         return topk(row, k, softmax=self._softmax, out=out, kernels=self.kernels)
 
@@ -49,7 +49,7 @@ class Classify(Task):
         self._check_scores(x := self._sole(outputs))
         if self.guessing and not self._agreeing:
             raise unsettled("whether the scores need a softmax", "softmax=True or softmax=False")
-        row = steps.floats(x.view((1, 1, 1, x.size), (0, 0, 0, x.dtype.itemsize)))[0, 0]
+        row = floats(steps, x.view((1, 1, 1, x.size), (0, 0, 0, x.dtype.itemsize)))[0, 0]
         found = steps.call(plan_topk, {"x": row}, min(self._k, x.size), self._softmax, False)
         return {"scores": found["out[0]"], "indices": found["out[1]"]}
 

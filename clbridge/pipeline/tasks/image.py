@@ -3,8 +3,7 @@
 from __future__ import annotations
 
 import dataclasses
-import functools
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from fractions import Fraction
 from typing import TYPE_CHECKING, Any, NamedTuple
 
@@ -20,6 +19,7 @@ from clbridge.frames.records import finite, flag
 from clbridge.frames.tensor_format import free_size, normalisation
 from clbridge.frames.tiles import trimmings
 from clbridge.opencl import queues
+from clbridge.opencl.operations import Operations
 from clbridge.opencl.tensor import Tensor
 from clbridge.pipeline.borders import likely_border
 from clbridge.pipeline.frame import Frame, Outputs, sample
@@ -69,13 +69,15 @@ class Image(Task):
             output_format = ALIASES[choice("output_format", output_format, ALIASES)]
         self._format, self._range = output_format, _checked_range(output_range)
         self._border = border if border is None else integer("border", border)
-        self._probe = functools.cache(self._likely_border)
+        self._probed: dict[PreprocessSpec, int] = {}
         self.guessing = output_range is None
 
-    def _likely_border(self, spec: PreprocessSpec) -> int:
+    def _probe(self, spec: PreprocessSpec) -> int:
         if self._model.session is None:
             raise unsettled("how many pixels it trims from each side", "border= with that number")
-        return likely_border(self._model.session, spec)
+        if spec not in self._probed:
+            self._probed[spec] = likely_border(self._model.session, spec)
+        return self._probed[spec]
 
     def tiling(self, spec: PreprocessSpec) -> dict[str, Any] | None:
         if not self._tiled:
@@ -113,19 +115,17 @@ class Image(Task):
             if self._tiled
             else self._without_padding(x, frame)
         )
-        black, white = ends = self._black_and_white(x, frame)
+        ends = self._black_and_white(x, frame)
         if self.reads_values and self._range is None:
             self._check_range(sample(x), frame, ends.min(), ends.max())
             self.guessing = self.guessing and frame.is_blank
-        x = levels.stretched(levels.floats(x)) if self._range == "auto" else levels.floats(x)
-        channels = _channels_of(x, frame.spec)
-        if self._tiled and channels == frame.spec.channels == "gray":
-            enlarged = PreprocessSpec(*size, interpolation="cubic")
-            luma, x = x, Preprocessor(self._queue, enlarged)(frame.source, frame.fmt)
-            levels.replace_luma(x, luma, float(black[0]), float(white[0]))
-            channels, black, white = "rgb", np.zeros(1), np.ones(1)
+
+        def enlarged() -> Tensor:
+            cubic = PreprocessSpec(*size, interpolation="cubic")
+            return Preprocessor(self._queue, cubic)(frame.source, frame.fmt)
+
+        x, spec = self._shaded(self._on_queue, x, frame, ends, enlarged)
         fmt = frame.result_format = self._format_for(frame, size)
-        spec = _spec_between(frame.spec, channels, black, white)
         result = to_frame(x, fmt, spec, out=out, kernels=self.kernels)
         if frame.alpha is not None:
             levels.write_alpha(result, fmt, frame.alpha, shown)
@@ -138,20 +138,30 @@ class Image(Task):
         from clbridge.native.frames import HostFrame
 
         x, size, shown = self._picture_for(self._sole(outputs), frame, source)
-        black, white = self._black_and_white(x, frame)
-        x, channels = steps.floats(x), _channels_of(x, frame.spec)
-        if self._range == "auto":
-            x = steps.call(levels.plan_stretch, {"x": x})["out"]
-        if self._tiled and channels == frame.spec.channels == "gray":
-            luma, x = x, source.enlarged(PreprocessSpec(1, 1, interpolation="cubic"), size)
-            steps.call(levels.plan_luma, {"rgb": x, "x": luma}, float(black[0]), float(white[0]))
-            channels, black, white = "rgb", np.zeros(1), np.ones(1)
+        cubic, ends = PreprocessSpec(1, 1, interpolation="cubic"), self._black_and_white(x, frame)
+        x, spec = self._shaded(steps, x, frame, ends, lambda: source.enlarged(cubic, size))
         fmt = self._format_for(frame, (2, 2) if self._tiled else size)
         result = HostFrame(steps, source.port._replace(name="image", role="output", fmt=fmt))
-        result.write(x, _spec_between(frame.spec, channels, black, white), size)
+        result.write(x, spec, size)
         if self._keeps_alpha(frame):
             result.write_alpha(source.read_alpha(), shown)
         return {}
+
+    def _shaded(
+        self, on: Operations, x: Any, frame: Frame, ends: NDArray[Any], enlarged: Callable[[], Any]
+    ) -> tuple[Any, PreprocessSpec]:
+        """Return the floats that become the picture, and the spec that turns them into pixels.
+
+        A model that gives only luma gets its colour from the ``enlarged`` frame.
+        """
+        x, channels, (black, white) = levels.floats(on, x), _channels_of(x, frame.spec), ends
+        if self._range == "auto":
+            x = levels.stretched(on, x)
+        if self._tiled and channels == frame.spec.channels == "gray":
+            luma, x = x, enlarged()
+            levels.replace_luma(on, x, luma, float(black[0]), float(white[0]))
+            channels, black, white = "rgb", np.zeros(1), np.ones(1)
+        return x, _spec_between(frame.spec, channels, black, white)
 
     def _picture_for(self, x: Ref, frame: Frame, source: HostFrame) -> _Picture:
         if not self._tiled:

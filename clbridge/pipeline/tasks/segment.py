@@ -9,12 +9,12 @@ from numpy.typing import NDArray
 
 from clbridge.frames.geometry import Geometry
 from clbridge.frames.records import finite
+from clbridge.opencl.operations import Operations
 from clbridge.opencl.tensor import Tensor
 from clbridge.pipeline.frame import Frame, Outputs
 from clbridge.pipeline.tasks.base import Misfit, Task, unsettled
 from clbridge.postprocess import masks
 from clbridge.postprocess.levels import floats
-from clbridge.postprocess.masks import binary_mask, class_map, resized_classes
 
 if TYPE_CHECKING:
     from clbridge.native.frames import HostFrame
@@ -48,35 +48,49 @@ class Segment(Task):
             self.observer.classes(x.shape[1])
         return x
 
-    def finish(self, outputs: Outputs, frame: Frame, out: Any) -> Tensor:
-        x, geometry = self._maps(self._sole(outputs), frame), frame.geometry
-        if x.shape[1] > 1:
-            return class_map(floats(x), geometry=geometry, out=out, kernels=self.kernels)
-        if self.reads_values:
+    def finish(self, outputs: Outputs, frame: Frame, out: Any) -> Any:
+        x = self._maps(self._sole(outputs), frame)
+        if x.shape[1] == 1 and self.reads_values:
             self._weigh(x.get(), frame)
-        if self._threshold is None:
-            return resized_classes(floats(x), geometry, out)
-        scores = floats(x)[:, 0]
-        return binary_mask(
-            scores, self._threshold, geometry=geometry, out=out, kernels=self.kernels
-        )
+        return self._classes(self._on_queue, x, self._threshold, frame.geometry, self._cpu, out)
 
     def record(
         self, steps: Steps, outputs: dict[str, Ref], frame: Frame, source: HostFrame
     ) -> dict[str, Ref]:
-        given = self._maps(self._sole(outputs), frame)
-        x, size = steps.floats(given), (given.shape[3], given.shape[2])
-        if x.shape[1] > 1:
-            found = steps.call(masks.plan_class_map, {"logits": x}, None, False)
-        elif self._threshold is None or not (self._stated or given.dtype.kind == "f"):
-            same = Geometry(size, size, (0, 0, *size), (0, 0, *size))
-            found = steps.call(masks.plan_resized_classes, {"classes": x}, same)
-        elif self.guessing and not self._agreeing:
-            raise unsettled("where the foreground starts", "threshold=")
-        else:
+        x, level = self._maps(self._sole(outputs), frame), None
+        if (
+            x.shape[1] == 1
+            and self._threshold is not None
+            and (self._stated or x.dtype.kind == "f")
+        ):
+            if self.guessing and not self._agreeing:
+                raise unsettled("where the foreground starts", "threshold=")
             level = steps.setting("threshold", self._threshold)
-            found = steps.call(masks.plan_binary_mask, {"logits": x[:, 0]}, level, None, False)
-        return {"classes": found["out"]}
+        return {"classes": self._classes(steps, x, level)}
+
+    @staticmethod
+    def _classes(
+        on: Operations,
+        given: Any,
+        level: float | None,
+        geometry: Geometry | None = None,
+        cpu: bool = False,
+        out: Any = None,
+    ) -> Any:
+        """Without a ``level``, one channel holds the classes. Without ``geometry``, no resizing."""
+        x = floats(on, given)
+        if x.shape[1] > 1:
+            operands = {"logits": x, "out": out}
+            found = on.call(masks.plan_class_map, operands, geometry, cpu, stage="class_map")
+        elif level is None:
+            size = x.shape[3], x.shape[2]
+            geometry = geometry or Geometry(size, size, (0, 0, *size), (0, 0, *size))
+            operands = {"classes": x, "out": out}
+            found = on.call(masks.plan_resized_classes, operands, geometry, stage="class_map")
+        else:
+            operands, options = {"logits": x[:, 0], "out": out}, (level, geometry, cpu)
+            found = on.call(masks.plan_binary_mask, operands, *options, stage="binary_mask")
+        return found["out"]
 
     def _weigh(self, values: NDArray[Any], frame: Frame) -> None:
         """Tell probabilities, logits and classes apart."""
