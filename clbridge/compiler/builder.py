@@ -29,6 +29,7 @@ from clbridge.compiler.target import Target
 from clbridge.compiler.views import Buffer, View, broadcast_shape, constant, dense, full
 from clbridge.errors import BridgeError
 from clbridge.plans.layout import DType, Shape
+from clbridge.symbolic import fixed, opaque
 
 #: Kernels count elements in an int.
 MAX_ELEMENTS = 2**31 - 2**20
@@ -91,16 +92,19 @@ class Builder:
             raise NeedsValue(x)
         return np.empty(x.shape, x.dtype)
 
-    def _unrounded(self, x: View) -> NDArray[Any]:
-        self.check_size(x.shape, x.dtype)
-        return x.numpy()
-
     def integers(self, x: View) -> list[int]:
         return [int(n) for n in self.value(x).ravel().tolist()]
 
+    def lengths(self, x: View) -> list[int]:
+        """As ``integers``, for sizes and positions. A template is not tied to their values."""
+        if not x.known:
+            return self.integers(x)
+        self.check_size(x.shape, x.dtype)
+        return list(_listed(x))
+
     def check_size(self, shape: Shape, dtype: DType) -> None:
         size, profile = math.prod(shape), self.target.profile
-        if min(shape, default=0) < 0:
+        if any(n < 0 for n in shape):
             raise ValueError(f"the shape {list(shape)} has a negative length")
         if size * dtype.itemsize > profile.max_allocation or size > MAX_ELEMENTS:
             raise BridgeError(
@@ -145,13 +149,14 @@ class Builder:
         result is not rounded.
         """
         steady = all(x.steady for x in arguments if type(x) is View)
+        arguments = fixed(arguments) if steady else arguments
         key = function, dtype, *arguments
         if steady and key in self.memo:
             return self.memo[key]  # type: ignore[no-any-return]
-        with np.errstate(all="ignore"):
-            array = function(*(self._unrounded(x) if type(x) is View else x for x in arguments))
-        result = constant(array, steady=steady)
-        result.buffer.dtype = dtype or result.dtype
+        for x in arguments:
+            if type(x) is View:
+                self.check_size(x.shape, x.dtype)
+        result = _derived(function, dtype, steady, *arguments)
         if steady:
             self.memo[key] = result
         return result
@@ -206,7 +211,7 @@ class Builder:
         If any does not, the node is said to do the ``complaint``, such as "divides by zero".
         """
         if x.known:
-            if (((x.numpy() >= low) & (x.numpy() <= high)) == outside).any():
+            if _any_within(x, low, high, outside):
                 raise ValueError(f"it {complaint}")
             return x
         inside = self.map("and", self.map("at_most", low, x), self.map("at_most", x, high))
@@ -256,7 +261,7 @@ class Builder:
 
     def reshape(self, x: View, shape: Sequence[int]) -> View:
         shape = tuple(shape)
-        if math.prod(shape) != x.size or min(shape, default=0) < 0:
+        if math.prod(shape) != x.size or any(n < 0 for n in shape):
             raise ValueError(f"the shape {list(x.shape)} cannot be reshaped to {list(shape)}")
         if found := x.reshaped(shape):
             return found
@@ -272,7 +277,7 @@ class Builder:
         axis = first.axis(axis)
         if not others:
             return first
-        if len({x.pick(axis, 0).shape for x in parts}) > 1:
+        if any(x.pick(axis, 0).shape != first.pick(axis, 0).shape for x in others):
             raise ValueError(
                 f"the shapes {[list(x.shape) for x in parts]} must be equal except on axis {axis}"
             )
@@ -353,6 +358,26 @@ def _grid_of(offsets: list[int]) -> list[tuple[int, int]] | None:
     return None if outer is None else [*outer, (run, step)]
 
 
+@opaque
+def _derived(function: Callable[..., Any], dtype: DType | None, steady: bool, *given: Any) -> View:
+    with np.errstate(all="ignore"):
+        array = function(*(x.numpy() if type(x) is View else x for x in given))
+    result = constant(array, steady=steady)
+    result.buffer.dtype = dtype or result.dtype
+    return result
+
+
+@opaque
+def _listed(x: View) -> list[int]:
+    return [int(n) for n in x.rounded().ravel().tolist()]
+
+
+@opaque
+def _any_within(x: View, low: int, high: int, inside: bool) -> bool:
+    return bool((((x.numpy() >= low) & (x.numpy() <= high)) == inside).any())
+
+
+@opaque
 @functools.lru_cache(maxsize=256, typed=True)
 def _number(value: float, dtype: DType) -> View:
     array = np.array([value]).astype(computed(dtype))
@@ -361,8 +386,7 @@ def _number(value: float, dtype: DType) -> View:
 
 def _is_number(x: View) -> bool:
     """Whether it is one constant, and not NaN."""
-    array = x.buffer.array
-    return array is not None and array.size == 1 and bool(array[0] == array[0])
+    return x.known and x.buffer.size == 1 and not np.isnan(np.asarray(x.buffer.array)[0])
 
 
 def _fold(function: Callable[..., Any], dtype: DType, result: DType, *arguments: Any) -> Any:

@@ -9,6 +9,7 @@ import numpy as np
 
 from clbridge.compiler.views import View
 from clbridge.plans.layout import DType
+from clbridge.symbolic import opaque
 
 BOOL, FLOAT16, FLOAT32, FLOAT64, INT32, INT64 = map(np.dtype, ("?", "f2", "f4", "f8", "i4", "i8"))
 
@@ -142,10 +143,14 @@ class Instruction(NamedTuple):
 Expression: TypeAlias = tuple[Instruction, ...]
 
 
+@opaque
+def _first(array: Any) -> Any:
+    return array[0]
+
+
 def leaf_for(x: View) -> Instruction:
     if x.buffer.size == 1 and x.known:
-        assert x.buffer.array is not None
-        return Instruction("number", x.dtype, (), x.buffer.array[0])
+        return Instruction("number", x.dtype, (), _first(x.buffer.array))
     return Instruction("load", x.dtype, (), x)
 
 

@@ -21,6 +21,7 @@ from clbridge.compiler.layers import (
     Window,
 )
 from clbridge.compiler.views import View
+from clbridge.symbolic import opaque
 
 #: The result of these is at most 1.
 BOUNDED = {"sigmoid", "tanh", "erf", "sin", "cos", "sign"}
@@ -29,6 +30,7 @@ CLIPS = {"floor_at", "cap_at"}
 _SELECTING = {*CASTS, *CLIPS, "max", "min", "neg", "abs", "relu", "where"}
 
 
+@opaque
 def is_huge(number: Any) -> bool:
     """Whether a number is finite, but beyond half's range."""
     return bool(HALF_MAX < abs(float(number)) < np.inf)
@@ -36,11 +38,12 @@ def is_huge(number: Any) -> bool:
 
 def fits_in_half(array: NDArray[Any]) -> bool:
     """Whether the largest finite value neither overflows nor vanishes in half."""
-    return _in_range(_largest(array))
+    return not _range(array)
 
 
-def _in_range(peak: float) -> bool:
-    return peak == 0 or HALF_TINY <= peak <= HALF_MAX
+def _range(array: NDArray[Any]) -> int:
+    peak = _largest(array)
+    return 1 if peak > HALF_MAX else -1 if 0 < peak < HALF_TINY else 0
 
 
 def _largest(array: NDArray[Any]) -> float:
@@ -52,12 +55,13 @@ def _whole(x: View) -> View:
     return View(x.buffer, (x.buffer.size,), (1,), 0, x.steady)
 
 
-def peak_of(g: Builder, x: View) -> float:
-    return float(g.derive(_largest, _whole(x)).numpy())
+def range_of(g: Builder, x: View) -> int:
+    """Return 1 if a constant is too large for half, -1 if it is too small, and otherwise 0."""
+    return int(g.derive(_range, _whole(x)).numpy())
 
 
 def constant_fits(g: Builder, x: View) -> bool:
-    return x.buffer.stored == FLOAT16 or _in_range(peak_of(g, x))
+    return x.buffer.stored == FLOAT16 or not range_of(g, x)
 
 
 def in_half(g: Builder, x: View) -> View:

@@ -6,7 +6,6 @@ buffers that one layer writes and later ones read.
 
 from __future__ import annotations
 
-import dataclasses
 import math
 from collections.abc import Callable
 from dataclasses import KW_ONLY, dataclass
@@ -37,7 +36,10 @@ class Layer:
     @property
     def dtype(self) -> DType:
         """The type of the values that go into its expression."""
-        return next(step.dtype for step in self.expression if step.op == "value")
+        for step in self.expression:
+            if step.op == "value":
+                return step.dtype
+        raise AssertionError("the layer has not been added")
 
     @property
     def vectorised(self) -> bool:
@@ -56,7 +58,7 @@ class Layer:
         return self.operands() + loads(self.expression)
 
     def replace(self, **changes: Any) -> Self:
-        return dataclasses.replace(self, **changes)
+        return type(self)(**vars(self) | changes)  # Twice as fast as dataclasses.replace.
 
     def bare(self, out: View) -> Self:
         """The layer without its fused operators, writing to ``out``."""

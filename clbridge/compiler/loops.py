@@ -11,6 +11,7 @@ from clbridge.compiler.layers import Loop
 from clbridge.compiler.views import Buffer, View
 from clbridge.integers import round_up
 from clbridge.plans.layout import WIDEST_ACCESS, dense_strides
+from clbridge.symbolic import opaque
 
 #: Given a state's number and its new value, it stores that value and returns it.
 Keep: TypeAlias = Callable[[int, View], View]
@@ -52,7 +53,7 @@ def recur(
     def current(x: View) -> View:
         """The step that the counter has reached, as a buffer of its own."""
         own, size = x.buffer, x.buffer.stored.itemsize
-        alignment = math.gcd(WIDEST_ACCESS, x.offset * size, x.strides[0] * size)
+        alignment = opaque(math.gcd)(WIDEST_ACCESS, x.offset * size, x.strides[0] * size)
         buffer = Buffer(own.size, own.dtype, own.stored, slot="step", alignment=alignment)
         moving[buffer] = x
         return View(buffer, x.shape[1:], x.strides[1:])

@@ -40,7 +40,7 @@ def with_methods(
     for layer in layers:
         if isinstance(layer, Product | Window):
             g.node = layer.node
-            (chosen.get(layer) or methods.methods_for(target, layer)[0]).expand(g, layer)
+            (chosen.get(layer) or methods.default_method(target, layer)).expand(g, layer)
         elif isinstance(layer, Loop):
             g.layers.append(layer.replace(body=with_methods(target, memo, layer.body, {})))
         else:

@@ -5,9 +5,11 @@ from __future__ import annotations
 import contextlib
 import dataclasses
 import functools
+import math
 import threading
 import warnings
-from collections.abc import Callable, Mapping
+import weakref
+from collections.abc import Callable, Mapping, MutableMapping
 from typing import Any, NamedTuple
 
 import pyopencl as cl
@@ -19,8 +21,9 @@ from clbridge.compiler.fallback import Piece, Pieces
 from clbridge.compiler.graph import Model, OnnxNode
 from clbridge.compiler.passes.launches import Fault
 from clbridge.compiler.specialise import NeedsInputs, Stage, certain_fallback
-from clbridge.compiler.stages import Compiler, Result
+from clbridge.compiler.stages import Compiler, Result, StageGraph
 from clbridge.compiler.target import Target
+from clbridge.compiler.templates import Templates
 from clbridge.compiler.tuning.tuner import Tuner
 from clbridge.compiler.views import View, constant
 from clbridge.errors import BridgeError, MatrixUnitWarning, caller_level
@@ -31,10 +34,11 @@ from clbridge.opencl.queues import Scratch, info_of
 from clbridge.opencl.replay import BoundPlan
 from clbridge.plans.cache import PlanCache
 from clbridge.plans.layout import WIDEST_ACCESS, Layout, Shape, new_layout
+from clbridge.plans.plan import Plan
 from clbridge.plans.references import TensorRef
 
-#: The number of plans that a session keeps, per stage of a run.
-MAX_PLANS = 32
+#: Even if they take more memory than the cache allows, this many are kept for each stage of a run.
+LEAST_PLANS = 2
 
 
 class StagePlan(NamedTuple):
@@ -49,6 +53,15 @@ class StagePlan(NamedTuple):
     piece: Piece | None
     arrays: dict[str, NDArray[Any]]
     next: Stage | None
+
+
+class _Made(NamedTuple):
+    """The part of a ``StagePlan`` that is plain data."""
+
+    plan: Plan
+    inputs: dict[str, TensorRef]
+    results: list[Result]
+    faults: list[Fault]
 
 
 class Planner:
@@ -74,7 +87,9 @@ class Planner:
         self.unit_layers: int | None = None
         self.cpu_nodes: tuple[Node, ...] = ()
         self._pieces = Pieces(queue, model, target, route, options)
-        self._plans: PlanCache[StagePlan] = PlanCache(MAX_PLANS)
+        self._plans: PlanCache[StagePlan] = PlanCache()
+        self._templates: MutableMapping[Stage, dict[Target, Templates[_Made]]]
+        self._templates = weakref.WeakKeyDictionary()
         self._cpu_fallback, self._lock = cpu_fallback, threading.RLock()
         self._left_to_cpu: dict[OnnxNode, str] = {}
         self._foreseen = False
@@ -170,34 +185,57 @@ class Planner:
                 except CheckFailed as error:
                     self._drop_unit(error)
                 else:
-                    self._plans.capacity = max(self._plans.capacity, MAX_PLANS * (depth + 1))
-                    self._plans.put(key, plan)
+                    self._plans.least = max(self._plans.least, LEAST_PLANS * (depth + 1))
+                    held = (*plan.arrays.values(), *contents.values())
+                    self._plans.put(key, plan, plan.bound.nbytes + sum(x.nbytes for x in held))
                     self._report_tuning()
                     return plan
 
     def _make(
         self, stage: Stage, inputs: Mapping[str, Layout | View], out: Mapping[str, Layout]
     ) -> StagePlan:
-        graph = self.compiler.graph(stage, inputs, out)
+        compiler, given = self.compiler, (dict(inputs), dict(out))
+        templates = self._templates.setdefault(stage, {}).setdefault(compiler.target, Templates())
+        elements = 1 + sum(math.prod(x.shape) for x in inputs.values())
+        if made := templates.replay(given, elements):
+            return self._bound(stage, made)
+
+        def complete(graph: StageGraph) -> _Made:
+            plan, faults = compiler.plan(graph, self.tuner.choose(graph))
+            return _Made(plan, graph.inputs, graph.results, faults)
+
+        def whole(*given: Any) -> _Made | None:
+            return None if (graph := compiler.graph(stage, *given)).left else complete(graph)
+
+        graph = compiler.graph(stage, inputs, out)
         unmade = [name for name in stage.outputs if name not in graph.values]
         piece, cpu_nodes = self._pieces.next_piece(graph.left, graph.values, unmade)
         self._announce(cpu_nodes, more=bool(unmade))
-        plan, faults = self.compiler.plan(graph, self.tuner.choose(graph))
-        bound = bind(self._info, plan, self.scratch)
-        if self.compiler.target.matrix_unit:
-            earlier = 0 if stage is self.compiler.first else self.unit_layers or 0
-            self.unit_layers = earlier + units.count_layers(plan)
+        found = self._bound(stage, made := complete(graph))
+        if not graph.left:  # A template cannot hold the nodes and the values for a later stage.
+            if stage.deciding or stage is not compiler.first or not compiler.target.fixed:
+                kernels = hash(tuple(launch.kernel for launch in made.plan.launches()))
+                templates.missed(whole, given, elements, made, kernels)
+            return found
+
         arrays = {n: x.rounded() for n, x in graph.known.items() if x and piece and not x.steady}
         rest = [node for node in graph.left if node not in cpu_nodes]
         following = Stage(rest, unmade, graph.known) if unmade else None
-        return StagePlan(bound, graph.inputs, graph.results, faults, piece, arrays, following)
+        return found._replace(piece=piece, arrays=arrays, next=following)
+
+    def _bound(self, stage: Stage, made: _Made) -> StagePlan:
+        bound = bind(self._info, made.plan, self.scratch)
+        if self.compiler.target.matrix_unit:
+            earlier = 0 if stage is self.compiler.first else self.unit_layers or 0
+            self.unit_layers = earlier + units.count_layers(made.plan)
+        return StagePlan(bound, made.inputs, made.results, made.faults, None, {}, None)
 
     def _drop_unit(self, error: CheckFailed) -> None:
         target = self.compiler.target
         self.unit_failure = units.failure(target, str(error))
         self.compiler.target = target._replace(matrix_unit=None)
         self.tuner.restart()
-        self._plans = PlanCache(self._plans.capacity)  # Earlier plans may use the unit.
+        self._plans = PlanCache()  # Earlier plans may use the unit.
         warnings.warn(self.unit_failure, MatrixUnitWarning, stacklevel=caller_level())
 
     def _report_tuning(self) -> None:

@@ -6,7 +6,6 @@ so nothing of a model's own gets into it.
 
 from __future__ import annotations
 
-import functools
 import itertools
 from collections.abc import Iterator
 from typing import TypeAlias
@@ -24,6 +23,7 @@ from clbridge.compiler.expressions import (
     Instruction,
 )
 from clbridge.plans.layout import DType
+from clbridge.symbolic import opaque
 
 # A bool is a byte in a handwritten kernel, but an int in an expression, like a comparison.
 _COMPUTED = STORED | {FLOAT16: "float"}
@@ -31,6 +31,7 @@ _IN_EXPRESSION = _COMPUTED | {BOOL: "int"}
 _FIELDS = ("data", "offset", "strides")
 
 
+@opaque
 def number_bits(instruction: Instruction) -> int:
     """Encode a number as the 64-bit integer in which the kernel receives it."""
     dtype, value = instruction.dtype, instruction.leaf
@@ -104,7 +105,6 @@ def _function(name: str, code: Code, operands: dict[str, DType], numbers: Iterat
     return "\n".join([head, "{", *body, f"    return {result};", "}"])
 
 
-@functools.lru_cache(maxsize=1024)
 def source_for(
     code: Code,
     inner: Code,

@@ -185,6 +185,8 @@ class Specialiser(Builder):
             if steady and all(y is None or y.known for y in outputs):
                 while len(self.memo) > remembered:  # The steps to this result are not needed again.
                     self.memo.popitem()
+                for y in filter(None, outputs):
+                    y.buffer.lasting = True
                 outputs = self.memo[node, *given] = [y and y._replace(steady=True) for y in outputs]
             elif any(x.known and not x.steady for x in given):
                 outputs = [y._replace(steady=False) if y and y.steady else y for y in outputs]

@@ -136,5 +136,5 @@ def _as_bits(x: View) -> View:
     """View a tensor of an unsupported type as integers, so that a kernel can copy it."""
     dtype, buffer = np.dtype(f"u{x.dtype.itemsize}"), x.buffer
     if buffer.array is not None:
-        return x.of(Buffer(buffer.size, dtype, dtype, buffer.array.view(dtype)))
+        return x.of(Buffer(buffer.size, dtype, dtype, np.asarray(buffer.array).view(dtype)))
     return x.of(dataclasses.replace(buffer, dtype=dtype, stored=dtype))

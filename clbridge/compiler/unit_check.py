@@ -45,7 +45,7 @@ _CHANNELS = {0: 136, 2: 24, 3: 24}
 #: An operand's element is the number at the sum of its indices, each times one of these steps.
 _STEPS = 1, 11, 13, 37, 101
 #: The first is the zero that pads a matrix.
-_NUMBERS = Constant(np.r_[0, np.random.default_rng(0).integers(-2, 3, 6143)].astype(FLOAT16))
+_NUMBERS = Constant(np.r_[0, np.random.default_rng(0).integers(-4, 5, 6143)].astype(FLOAT16))
 
 
 @functools.lru_cache(maxsize=MAX_PROGRAMS)

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import functools
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
@@ -13,6 +13,7 @@ from numpy.typing import NDArray
 
 from clbridge.plans.commands import Slot
 from clbridge.plans.layout import WIDEST_ACCESS, DType, Shape, dense_strides
+from clbridge.symbolic import opaque
 
 # A model's layers have few distinct shapes, so functions of shapes and strides are cached.
 by_geometry = functools.lru_cache(maxsize=512)
@@ -41,6 +42,8 @@ class Buffer:
     alignment: int = WIDEST_ACCESS
     #: Whether a kernel may read a whole vector where only the vector's start is in the buffer.
     slack: bool = False
+    #: Whether it is a constant that the session keeps for all its plans.
+    lasting: bool = False
 
     @property
     def nbytes(self) -> int:
@@ -84,8 +87,8 @@ class View(NamedTuple):
 
     def numpy(self) -> NDArray[Any]:
         """Its contents, in the stored type."""
-        array = self.buffer.array
-        assert array is not None
+        assert self.known
+        array = np.asarray(self.buffer.array)
         if self.size == array.size and self.strides == dense_strides(self.shape, 1):
             return array.reshape(self.shape)
         if not self.size:
@@ -135,10 +138,9 @@ class View(NamedTuple):
     def slice(self, axis: int, start: int | None, stop: int | None, step: int = 1) -> View:
         """Slice one axis, with Python's rules for ``start:stop:step``."""
         axis = self.axis(axis)
-        picked, stride = range(self.shape[axis])[start:stop:step], self.strides[axis]
-        step = step if len(picked) > 1 else 1
-        skip = stride * picked[0] if picked else 0
-        return self.splice(axis, 1, (len(picked),), (stride * step,), skip)
+        length, first, step = _sliced(self.shape[axis], start, stop, step)
+        stride = self.strides[axis]
+        return self.splice(axis, 1, (length,), (stride * step,), stride * first)
 
     def pick(self, axis: int, index: int) -> View:
         """Select one index along ``axis``, and remove that axis."""
@@ -176,6 +178,12 @@ class View(NamedTuple):
     def is_whole(self) -> bool:
         """Whether it has each element of its buffer once, in any order of the axes."""
         return _dense_size(self.shape, self.strides) == self.buffer.size
+
+
+@opaque
+def _sliced(length: int, start: int | None, stop: int | None, step: int) -> tuple[int, int, int]:
+    picked = range(length)[start:stop:step]
+    return len(picked), picked[0] if picked else 0, step if len(picked) > 1 else 1
 
 
 @by_geometry
@@ -218,7 +226,7 @@ def _order(strides: Shape) -> Shape:
 @by_geometry
 def _dense_size(shape: Shape, strides: Shape) -> int | None:
     reach = 1
-    for stride, length in sorted(zip(strides, shape, strict=True)):
+    for stride, length in sorted(zip(strides, shape, strict=True), key=lambda axis: axis[0]):
         if length > 1 and stride != reach:
             return None
         reach *= length
@@ -242,8 +250,14 @@ def dense(buffer: Buffer, shape: Shape, order: Sequence[int] | None = None) -> V
 
 def constant(value: Any, dtype: Any = None, *, steady: bool = False) -> View:
     array = np.asarray(value, dtype, order="C")
-    buffer = Buffer(array.size, array.dtype, array.dtype, array.reshape(-1))
+    buffer = Buffer(array.size, array.dtype, array.dtype, array.reshape(-1), lasting=steady)
     return View(buffer, array.shape, dense_strides(array.shape, 1), 0, steady)
+
+
+@opaque
+def table(function: Callable[..., Any], *arguments: Any) -> View:
+    """Make a constant that follows from sizes."""
+    return constant(function(*arguments))
 
 
 def full(shape: Shape, value: Any, dtype: DType) -> View:

@@ -44,6 +44,8 @@ from clbridge.plans.references import TensorRef
 from clbridge.plans.strided import plan_copy
 
 _MAX_INSTANCES = 128
+#: About what a bound launch of a model takes on the host.
+_LAUNCH_BYTES = 4096
 #: The most bytes that may wait to be packed. Until then, the device holds them twice.
 _MAX_UNPACKED = 2**26
 
@@ -96,7 +98,7 @@ def bound_copy(info: QueueInfo, target: TensorRef, source: TensorRef) -> BoundPl
     if found is None:
         operands = {target.slot: target.layout, source.slot: source.layout}
         found = bind_recorded(info, operands, plan_copy, target, source)
-        info.plans.put((target, source), found)
+        info.plans.put((target, source), found, found.nbytes)
     return found
 
 
@@ -116,7 +118,9 @@ class _Binder:
             self._info.side_queue.finish()
         for constant, upload in self._uploads.items():
             _uploads.setdefault((constant, self._info.context_handle), upload)
-        return BoundPlan(self._plan, commands, scratch, list(self._uploads.values()))
+        own = sum(constant.nbytes for constant in self._uploads if not constant.lasting)
+        nbytes = 2 * own + _LAUNCH_BYTES * sum(self._uses.values())
+        return BoundPlan(self._plan, commands, scratch, list(self._uploads.values()), nbytes)
 
     def _commands(self, commands: Iterable[Command]) -> list[BoundCommand]:
         bound: list[BoundCommand] = []
@@ -177,7 +181,7 @@ class _Binder:
             upload = _Upload(self._pack(constant))
         elif upload is None:
             assert isinstance(constant, Constant)
-            info.profile.check_allocation(constant.array.nbytes)
+            info.profile.check_allocation(constant.nbytes)
             upload = _Upload(memory.constant(info.context, constant.array))
         self._uploads[constant] = upload
         return upload.buffer

@@ -37,7 +37,8 @@ def execute(
         bound: BoundPlan | None = info.plans.get(key := (plan, options, *layouts))
         if bound is None:
             described = dict(zip(layouts[::2], layouts[1::2], strict=True))
-            bound = info.plans.put(key, bind_recorded(info, described, plan, *options))
+            bound = bind_recorded(info, described, plan, *options)
+            info.plans.put(key, bound, bound.nbytes)
         for result in bound.plan.results:
             if result.slot in slots:
                 tensors[result.slot] = with_layout(queue, slots[result.slot], result.layout)

@@ -25,7 +25,6 @@ _COMPLETE = int(cl.command_execution_status.COMPLETE)
 _OUT_OF_ORDER = int(cl.command_queue_properties.OUT_OF_ORDER_EXEC_MODE_ENABLE)
 _ATTRIBUTE = "_clbridge"
 
-MAX_PLANS = 512
 _MOST_POLLED = 8
 
 # ``cl.enqueue_marker`` without its check for OpenCL 1.1, which is a quarter of the call.
@@ -94,7 +93,7 @@ class QueueInfo:
             self.svm and self.svm & cl.device_svm_capabilities.FINE_GRAIN_SYSTEM
         )
         #: The bound plans of pre-processing, post-processing and copies.
-        self.plans: PlanCache[Any] = PlanCache(MAX_PLANS)
+        self.plans: PlanCache[Any] = PlanCache()
         #: The scratch memory of those plans. A session has its own, which is freed with it.
         self.scratch = Scratch()
         #: The kernels of all the plans that are bound to the queue.

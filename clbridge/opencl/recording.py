@@ -10,7 +10,7 @@ import pyopencl as cl
 from clbridge.opencl import executor, queues
 from clbridge.opencl.executor import Submission
 from clbridge.opencl.operations import gather
-from clbridge.opencl.queues import MAX_PLANS, Scratch
+from clbridge.opencl.queues import Scratch
 from clbridge.opencl.replay import Slots
 from clbridge.opencl.tensor import Tensor, empty, tensor_layout, with_layout
 from clbridge.plans.cache import PlanCache
@@ -36,7 +36,7 @@ class Recordings:
 
     def __init__(self, queue: cl.CommandQueue) -> None:
         self._queue, self._info, self._scratch = queue, queues.info_of(queue), Scratch()
-        self._known: PlanCache[_Recording | Literal["seen", "unfit"]] = PlanCache(MAX_PLANS)
+        self._known: PlanCache[_Recording | Literal["seen", "unfit"]] = PlanCache()
 
     def run(
         self,

@@ -77,6 +77,8 @@ class BoundPlan:
     scratch: Scratch
     #: What keeps the plan's constants on the device.
     uploads: Sequence[object]
+    #: About the memory that only this plan keeps, on the host and the device together.
+    nbytes: int = 0
 
     @functools.cached_property
     def scratch_sizes(self) -> list[tuple[str, int]]:

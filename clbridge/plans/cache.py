@@ -14,19 +14,25 @@ _T = TypeVar("_T")
 shared = functools.lru_cache(maxsize=128)
 
 
+#: The most plans that one cache keeps, and the most memory that they may take.
+MAX_PLANS, MAX_BYTES = 512, 2**25
+
+
 @dataclass(slots=True)
 class _Entry(Generic[_T]):
     plan: _T
+    nbytes: int
     last_use: int
 
 
 class PlanCache(Generic[_T]):
     """Looking a plan up takes no lock, and hashes its key only once."""
 
-    def __init__(self, capacity: int) -> None:
-        self.capacity = capacity
+    def __init__(self) -> None:
+        #: The newest plans, which are kept whatever the limits are.
+        self.least = 1
         self._entries: dict[object, _Entry[_T]] = {}
-        self._clock, self._lock = itertools.count(), threading.RLock()
+        self._clock, self._lock, self._nbytes = itertools.count(), threading.RLock(), 0
 
     def __len__(self) -> int:
         return len(self._entries)
@@ -38,10 +44,12 @@ class PlanCache(Generic[_T]):
         entry.last_use = next(self._clock)
         return entry.plan
 
-    def put(self, key: object, plan: _T) -> _T:
+    def put(self, key: object, plan: _T, nbytes: int = 0) -> _T:
+        entries = self._entries
         with self._lock:
-            if len(self._entries) >= self.capacity:
-                oldest, _ = min(self._entries.items(), key=lambda item: item[1].last_use)
-                del self._entries[oldest]
-            self._entries[key] = _Entry(plan, next(self._clock))
+            self._nbytes += nbytes - (entries[key].nbytes if key in entries else 0)
+            entries[key] = _Entry(plan, nbytes, next(self._clock))
+            while len(self) > self.least and (len(self) > MAX_PLANS or self._nbytes > MAX_BYTES):
+                oldest, _ = min(entries.items(), key=lambda item: item[1].last_use)
+                self._nbytes -= entries.pop(oldest).nbytes
         return plan

@@ -20,6 +20,12 @@ class Constant:
     """A slot that holds a contiguous array. Plans that share this object share its memory."""
 
     array: NDArray[Any]
+    #: Whether it outlives the plan, as a model's weight does.
+    lasting: bool = False
+
+    @property
+    def nbytes(self) -> int:
+        return self.array.nbytes
 
 
 #: The slot that the commands of a ``Packed`` write.
@@ -32,6 +38,7 @@ class Packed:
 
     nbytes: int
     commands: Sequence[Command]
+    lasting: bool = False
 
 
 Slot: TypeAlias = str | Constant | Packed

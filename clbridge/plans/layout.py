@@ -17,6 +17,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from clbridge.errors import require
+from clbridge.symbolic import opaque
 
 Shape: TypeAlias = tuple[int, ...]
 DType: TypeAlias = np.dtype[Any]
@@ -90,7 +91,7 @@ def dense_strides(shape: Shape, itemsize: int) -> Shape:
     strides = []
     for length in reversed(shape):
         strides.append(itemsize)
-        itemsize *= max(length, 1)
+        itemsize *= length or 1
     return tuple(reversed(strides))
 
 
@@ -159,6 +160,7 @@ def dense_layout(storage: Storage, shape: Shape, dtype: DType) -> Layout:
     return layout_of(storage, 0, shape, dense_strides(shape, dtype.itemsize), dtype)
 
 
+@opaque
 def new_layout(
     shape: Shape,
     dtype: DType,

@@ -66,7 +66,8 @@ class Kernel(NamedTuple):
     parameters: tuple[Parameter, ...]
 
     def __hash__(self) -> int:
-        return hash(self[:2])
+        program = self.program
+        return hash((program.options, program.generated, self.name))
 
 
 @functools.lru_cache(maxsize=4 * MAX_PROGRAMS)

@@ -45,6 +45,7 @@ from clbridge.plans.plan import Plan
 from clbridge.plans.profile import Profile
 from clbridge.plans.programs import Grid, Kernel, Program
 from clbridge.plans.references import ImageInfo, ImageRef, TensorRef
+from clbridge.symbolic import opaque
 
 #: The most operations in one launch, and in one submission. Windows resets a GPU that spends two
 #: seconds on either.
@@ -254,7 +255,7 @@ def _getter(parameter: programs.Parameter, name: str, attribute: str) -> _Getter
         return lambda recorder, given: recorder.pointer(
             getattr(given[name], attribute) if attribute else given[name], write=parameter.writable
         )
-    pack = programs.packer(parameter.type)
+    pack = opaque(programs.packer(parameter.type))
 
     def offset(recorder: Recorder, given: Mapping[str, Any]) -> Argument:
         tensor = given[name]

@@ -14,6 +14,7 @@ from clbridge.bridge.plan import TransferPlan
 from clbridge.compiler import planner
 from clbridge.opencl import drivers
 from clbridge.opencl.queues import info_of
+from clbridge.plans import cache
 from tests.support.memory import F, buffer_of, contents, late_fill, tensor_of
 from tests.support.models import model
 from tests.support.native import (
@@ -211,7 +212,7 @@ def test_threads_and_streams(either_queue):
 
 
 def test_a_model_with_more_stages_than_plans_settles(queue, monkeypatch):
-    monkeypatch.setattr(planner, "MAX_PLANS", 1)
+    monkeypatch.setattr(cache, "MAX_BYTES", 1)
     session = mixed(queue, CASES["one after another"][0])
     expected = lists(session.run(VALUES))
     monkeypatch.setattr(planner.Planner, "_make", None)

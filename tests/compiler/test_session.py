@@ -10,6 +10,7 @@ from numpy.testing import assert_allclose, assert_array_equal
 import clbridge as cb
 from clbridge.compiler import planner
 from clbridge.opencl import drivers
+from clbridge.plans import cache
 from tests.support.graphs import Graph
 from tests.support.memory import F, buffer_of, contents, nothing_is_made, tensor_of
 from tests.support.models import model
@@ -287,7 +288,7 @@ def test_a_computed_value_that_decides_is_read_back_alone(queue):
 
 
 def test_a_size_in_steady_use_keeps_its_plan(queue, monkeypatch):
-    monkeypatch.setattr(planner, "MAX_PLANS", 3)
+    monkeypatch.setattr(cache, "MAX_PLANS", 3)
     session, sizes, real = native(queue, CHAIN), [], planner.Planner._make
 
     def counting(self, stage, inputs, *others):

@@ -7,7 +7,8 @@ from numpy.testing import assert_allclose, assert_array_equal
 
 import clbridge as cb
 from clbridge.opencl import programs
-from clbridge.opencl.queues import MAX_PLANS, info_of
+from clbridge.opencl.queues import info_of
+from clbridge.plans.cache import MAX_PLANS
 from tests.support import cases, frames, reference
 from tests.support.memory import F, buffer_of, tensor_of
 

@@ -8,6 +8,7 @@ from collections.abc import Iterable
 from clbridge.compiler.expressions import FLOAT16
 from clbridge.compiler.views import View, by_geometry
 from clbridge.plans.layout import WIDEST_ACCESS, Shape
+from clbridge.symbolic import opaque
 
 NARROW, ALIGNED, WHOLE, REPEATED = range(4)
 
@@ -25,8 +26,14 @@ def is_aligned(x: View, lanes: int, steps: Iterable[int] = ()) -> bool:
     buffer = x.buffer
     if x.strides[0] != 1 or buffer.counting:
         return False
-    size, apart = buffer.stored.itemsize, math.gcd(x.offset, _row_step(x.shape, x.strides), *steps)
-    return math.gcd(buffer.alignment, size * apart) >= min(lanes * size, WIDEST_ACCESS)
+    size = buffer.stored.itemsize
+    unit = min(lanes, WIDEST_ACCESS // size)
+    return buffer.alignment >= unit * size and _in_units(unit, x.shape, x.strides, x.offset, *steps)
+
+
+@opaque
+def _in_units(unit: int, shape: Shape, strides: Shape, *others: int) -> bool:
+    return math.gcd(_row_step(shape, strides), *others) % unit == 0
 
 
 @by_geometry

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import math
 
 from clbridge.compiler.builder import MAX_AXES
@@ -14,6 +15,7 @@ from clbridge.compiler.target import Target
 from clbridge.compiler.views import View
 from clbridge.integers import ceil_div, round_up
 from clbridge.plans.layout import Shape
+from clbridge.symbolic import opaque
 
 _PANELS_BY_DEPTH = 512  # The limit on panels times depth. More would take too much of the stack.
 #: As in attention_gpu.cl.
@@ -48,15 +50,17 @@ def _for_cpu(call: Call, target: Target, longest: int) -> None:
     room = round_up(longest, 64)
     most_panels, cores = _PANELS_BY_DEPTH // room, target.profile.compute_units
 
-    def partition(shape: Shape, lanes: int) -> Partition:
-        panel, items = 2 * lanes, math.prod(shape[2:])
-        panels = ceil_div(shape[1], panel)
-        bands = max(ceil_div(panels, most_panels), min(ceil_div(4 * cores, items), panels))
-        band = ceil_div(panels, bands) * panel
-        return Partition((ceil_div(shape[1], band), items), {"band": band})
-
     call.macros = {"PIXELS": 6, "VECTORS": 2, "DEPTH": room, "MAX_PANELS": most_panels}
-    call.partition, call.lanes = partition, lanes_of(target)
+    call.partition, call.lanes = functools.partial(_bands, most_panels, cores), lanes_of(target)
+
+
+@opaque
+def _bands(most_panels: int, cores: int, shape: Shape, lanes: int) -> Partition:
+    panel, items = 2 * lanes, math.prod(shape[2:])
+    panels = ceil_div(shape[1], panel)
+    bands = max(ceil_div(panels, most_panels), min(ceil_div(4 * cores, items), panels))
+    band = ceil_div(panels, bands) * panel
+    return Partition((ceil_div(shape[1], band), items), {"band": band})
 
 
 def _for_gpu(call: Call, target: Target, work: int) -> None:

@@ -13,6 +13,7 @@ from clbridge.compiler.target import Target
 from clbridge.compiler.views import View
 from clbridge.integers import ceil_div, round_up
 from clbridge.plans.layout import Shape
+from clbridge.symbolic import opaque
 
 #: The cost of one access to a GPU's global memory, in operations.
 ACCESS_WORK = 30
@@ -102,6 +103,7 @@ class Method(Protocol):
     def call(self, g: Builder, layer: Any) -> Call: ...
 
 
+@opaque
 def by_outputs(cpu: bool, work: int, shape: Shape, lanes: int) -> Partition:
     """Divide the outputs as FOR_EACH_OUTPUT expects. Each takes ``work`` operations."""
     rows = math.prod(shape[1:])

@@ -2,6 +2,9 @@
 
 from __future__ import annotations
 
+import functools
+from collections.abc import Iterable
+
 from clbridge.compiler.expressions import FLOAT16, FLOAT32
 from clbridge.compiler.layers import Product, Window
 from clbridge.compiler.methods import winograd
@@ -11,16 +14,21 @@ from clbridge.compiler.methods.window import AnyWindow, is_long
 from clbridge.compiler.target import Target
 from clbridge.integers import ceil_div
 
+_WINOGRAD = tuple(winograd.Winograd(batch) for batch in (12, 24, 6))
 
-def product_methods(target: Target, layer: Product) -> list[Method]:
-    columns, lanes = layer.out.shape[0], lanes_for(target, layer)
-    vectors = ceil_div(columns, lanes) if layer.matrix.steady else 2
+
+@functools.lru_cache(maxsize=256)
+def _direct_methods(vectors: int, lanes: int, few_pixels: bool) -> tuple[Method, ...]:
     # Twelve sums, with the weights and one input, fill AVX2's 16 registers. AVX-512 has 32.
     first = Direct(8, 1) if vectors == 1 else Direct(4, 3) if vectors in (3, 9) else Direct(6, 2)
-    others = [Direct(6, 2), Direct(4, 3), Direct(6, 4) if lanes == 16 else Direct(5, 2)]
-    if layer.pixels < 4:
-        others.append(Direct(1, 8))
-    direct: list[Method] = list(dict.fromkeys([first, *others]))
+    others = Direct(6, 2), Direct(4, 3), Direct(6, 4) if lanes == 16 else Direct(5, 2)
+    return (first, *others, Direct(1, 8)) if few_pixels else (first, *others)
+
+
+def product_methods(target: Target, layer: Product) -> Iterable[Method]:
+    columns, lanes = layer.out.shape[0], lanes_for(target, layer)
+    vectors = ceil_div(columns, lanes) if layer.matrix.steady else 2
+    direct = _direct_methods(vectors, lanes, layer.pixels < 4)
     if not winograd.applies(layer):
         return direct
     # On few pixels, reading four times the weights costs more than the multiplications save. Where
@@ -29,11 +37,10 @@ def product_methods(target: Target, layer: Product) -> list[Method]:
         few = layer.pixels < 144 or min(layer.out.shape[1:3]) < 3
     else:
         few = layer.x.shape[0] * columns >= 512 * 512
-    fast: list[Method] = [winograd.Winograd(batch) for batch in (12, 24, 6)]
-    return direct + fast[:1] if few or columns < 8 else fast + direct[:1]
+    return (*direct, _WINOGRAD[0]) if few or columns < 8 else (*_WINOGRAD, direct[0])
 
 
-def window_methods(target: Target, layer: Window) -> list[Method]:
+def window_methods(target: Target, layer: Window) -> Iterable[Method]:
     if is_long(layer):
         return [AnyWindow()]
     x, stencil = layer.x, layer.stencil
@@ -45,5 +52,5 @@ def window_methods(target: Target, layer: Window) -> list[Method]:
     usual = floats and layer.mode in ("weighted", "maximum")
     # The weights of a row share the registers with the sums, and a mask has a bit for each input.
     widths = (8, 11, 4) if taps <= 7 else (6, 4) if taps <= 13 else ()
-    rows = [Rows(n) for n in widths if (n - 1) * stride + (taps - 1) * dilation < 64]
-    return [*rows] if rows and side_by_side and usual else [AnyWindow()]
+    rows = [n for n in widths if (n - 1) * stride + (taps - 1) * dilation < 64]
+    return map(Rows, rows) if rows and side_by_side and usual else [AnyWindow()]

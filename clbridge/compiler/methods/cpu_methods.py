@@ -18,6 +18,7 @@ from clbridge.compiler.target import Target
 from clbridge.compiler.views import View
 from clbridge.integers import ceil_div, power_of_two, round_up
 from clbridge.plans.layout import Shape
+from clbridge.symbolic import opaque
 
 #: The operations that make a work item worth starting.
 _ITEM_WORK = 2**19
@@ -133,6 +134,7 @@ class Direct:
             whole=whole,
         )
 
+    @opaque
     def _partition(self, cores: int, rows: int, shape: Shape, lanes: int) -> Partition:
         """Group the panels into blocks that fit the cache, and split the pixels among cores."""
         panel, rows = self.vectors * lanes, max(rows, 1)
@@ -187,6 +189,7 @@ class Rows(window.WindowMethod):
             whole=True,
         )
 
+    @opaque
     def _partition(self, cores: int, work: int, shape: Shape, lanes: int) -> Partition:
         """Give each work item a band of rows, or a part of one row if there are too few rows."""
         width, rows = shape[1], math.prod(shape[2:])

@@ -4,7 +4,8 @@ from __future__ import annotations
 
 import dataclasses
 import functools
-from collections.abc import Iterable
+import itertools
+from collections.abc import Iterable, Iterator
 from typing import TypeVar
 
 from clbridge.compiler.layers import Product, Window
@@ -60,18 +61,21 @@ _RESIDENT_ITEMS = 2048  # The work items that a compute unit holds at a time.
 _Tile = TypeVar("_Tile", Tiled, UnitTile)
 
 
-def product_methods(target: Target, layer: Product) -> list[Method]:
+def product_methods(target: Target, layer: Product) -> Iterator[Method]:
     """Over all sizes of its input, a layer has at most three defaults, and so few programs."""
-    methods = _portable_methods(target, layer)
+    pair = layer.before and _PAIRS[_width(layer, _PAIRS, 64)]
+    # Then the launch costs more than computing the depthwise layer again for each tile across.
+    if pair and layer.x.size < QUAD * target.profile.compute_units * _RESIDENT_ITEMS:
+        yield pair
     if matrix_units.serves(target, layer) and not _has_few_pixels(layer):
-        methods = [*_unit_methods(target, layer), methods[0]]
-    elif Patches.serves(target, layer):
-        methods.insert(0, Patches(_width(layer, (16, 32), 8)))
-    if layer.before:
-        # Then the launch costs more than computing the depthwise layer again for each tile across.
-        small = layer.x.size < QUAD * target.profile.compute_units * _RESIDENT_ITEMS
-        methods.insert(0 if small else len(methods), _PAIRS[_width(layer, _PAIRS, 64)])
-    return methods
+        yield from _unit_methods(target, layer)
+        yield next(_portable_methods(target, layer))
+    else:
+        if Patches.serves(target, layer):
+            yield Patches(_width(layer, (16, 32), 8))
+        yield from _portable_methods(target, layer)
+    if pair:
+        yield pair
 
 
 def _has_few_pixels(layer: Product) -> bool:
@@ -94,7 +98,7 @@ def _unit_methods(target: Target, layer: Product) -> list[Method]:
         return []
     tiles = ladders[_width(layer, ladders, 32)]
     default = _filling(target, layer, tiles, many_columns=256)
-    return list(dict.fromkeys([default, *tiles, dataclasses.replace(default, ahead=0)]))
+    return [default, *tiles, dataclasses.replace(default, ahead=0)]
 
 
 @functools.lru_cache(maxsize=16)
@@ -109,7 +113,7 @@ def _unit_ladders(target: Target, asynchronous: bool) -> dict[int, list[UnitTile
     return whole or partial
 
 
-def _portable_methods(target: Target, layer: Product) -> list[Method]:
+def _portable_methods(target: Target, layer: Product) -> Iterator[Method]:
     ladders = _LARGE_LADDERS if target.profile.many_registers else _LADDERS
     width, wide = _width(layer, ladders, 16), layer.dtype.itemsize == 8
     ladder, rivals = (_FOR_WIDE_VALUES, ()) if wide else (ladders[width], _RIVALS[width])
@@ -117,11 +121,14 @@ def _portable_methods(target: Target, layer: Product) -> list[Method]:
         # Two teams halve each work item's sum, which saves storing and adding wide partial sums.
         ladder = (dataclasses.replace(ladder[0], split=2), *ladder[1:])
     together = 1 if wide else 2 if layer.half else 4
+    if _has_few_pixels(layer):
+        yield MatrixVector(together, 128)
+    else:
+        long = layer.rows >= _SHORT
+        yield _filling(target, layer, [tile for tile in ladder if long or tile.split == 1], 1024)
+    yield from ladder
     streams = [MatrixVector(together, 128), MatrixVector(1, 64), MatrixVector(together, 256)]
-    usable = [tile for tile in ladder if tile.split == 1 or layer.rows >= _SHORT]
-    default = streams[0] if _has_few_pixels(layer) else _filling(target, layer, usable, 1024)
-    others = (streams[:2] if wide else streams) if layer.pixels <= _SOME_PIXELS else rivals
-    return list(dict.fromkeys([default, *ladder, *others]))
+    yield from (streams[:2] if wide else streams) if layer.pixels <= _SOME_PIXELS else rivals
 
 
 def _filling(target: Target, layer: Product, ladder: list[_Tile], many_columns: int) -> _Tile:
@@ -139,7 +146,11 @@ def _filling(target: Target, layer: Product, ladder: list[_Tile], many_columns: 
 def _width(layer: Product, widths: Iterable[int], loading: int) -> int:
     """Choose the cheapest tile width. Loading a pixel's inputs costs ``loading`` columns' work."""
     # Unless the matrix is a weight, its columns may vary with the input size.
-    columns = layer.columns if layer.matrix.steady else 64
+    return _cheapest(layer.columns if layer.matrix.steady else 64, tuple(widths), loading)
+
+
+@functools.lru_cache(maxsize=256)
+def _cheapest(columns: int, widths: tuple[int, ...], loading: int) -> int:
     return min(widths, key=lambda width: round_up(columns, width) * (1 + loading / width))
 
 
@@ -156,7 +167,7 @@ def _fills(target: Target, layer: Product, tile: Tiled | UnitTile) -> bool:
     return tiles * tile.group >= units * _ITEMS_PER_UNIT
 
 
-def window_methods(target: Target, layer: Window) -> list[Method]:
+def window_methods(target: Target, layer: Window) -> Iterable[Method]:
     window, stride, lanes = layer.stencil.window[0], layer.stencil.stride[0], window_lanes(layer)
     if is_long(layer):
         return [AnyWindow(1)]
@@ -168,4 +179,4 @@ def window_methods(target: Target, layer: Window) -> list[Method]:
     # Windows that do not overlap have no inputs in common.
     pixels = 1 if small or stride >= window else fitting[0]
     sizes = [(pixels, 128), *((n, 128) for n in fitting), (pixels, 64), (pixels, 256)]
-    return [SmallWindow(*size) for size in dict.fromkeys(sizes)]
+    return itertools.starmap(SmallWindow, sizes)

@@ -19,6 +19,7 @@ from clbridge.integers import ceil_div, round_up
 from clbridge.plans.cache import shared
 from clbridge.plans.commands import Constant
 from clbridge.plans.layout import Shape
+from clbridge.symbolic import opaque
 
 #: The values that a work item of a portable kernel multiplies at once.
 QUAD = 4
@@ -81,6 +82,7 @@ def _steps(channels: int, grain: int, window: Shape, dilation: Shape) -> NDArray
     return steps
 
 
+@opaque
 @shared
 def _reaches(channels: int, grain: int, window: Shape, dilation: Shape, strides: Shape) -> Constant:
     """The table of the structure ``reach``."""

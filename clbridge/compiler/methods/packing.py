@@ -19,6 +19,7 @@ from clbridge.integers import ceil_div, round_up
 from clbridge.plans.commands import PACKED, Address, Constant, Packed
 from clbridge.plans.layout import DType
 from clbridge.plans.recorder import Recorder
+from clbridge.symbolic import fixed
 
 _ROWS_PER_ITEM = 256  # On a CPU.
 _WINOGRAD_ROWS = 36 + 9
@@ -31,7 +32,8 @@ def constant_of(buffer: Buffer) -> Constant:
     if not isinstance(buffer.slot, Constant):
         assert buffer.array is not None
         # OpenCL has no empty buffers.
-        buffer.slot = Constant(buffer.array if buffer.size else np.zeros(1, buffer.stored))
+        array = buffer.array if buffer.size else np.zeros(1, buffer.stored)
+        buffer.slot = Constant(array, buffer.lasting)
     return buffer.slot
 
 
@@ -80,6 +82,7 @@ def panels(
     if matrix.known:
         dtype = FLOAT32 if winograd else matrix_type(layer)
         arguments = matrix, rank, dtype, panel, overlap, depth, winograd
+        arguments = fixed(arguments) if matrix.steady else arguments
         key = _pack, g.target.profile.group, *arguments
         found: View = g.memo.get(key) or _pack(g, *arguments)
         if matrix.steady:
@@ -136,5 +139,5 @@ def _pack(
         target=Address(PACKED),
     )
     size = math.prod(shape)
-    slot = Packed(size * dtype.itemsize, recorder.finish().commands)
+    slot = Packed(size * dtype.itemsize, recorder.finish().commands, matrix.steady)
     return dense(Buffer(size, matrix.dtype, dtype, slot=slot, slack=True), shape)

@@ -27,6 +27,7 @@ from clbridge.compiler.methods.calls import ACCESS_WORK, CPU_LANES, ITEM_WORK, C
 from clbridge.compiler.target import Target
 from clbridge.integers import ceil_div, power_of_two, round_up
 from clbridge.plans.layout import Shape
+from clbridge.symbolic import opaque
 
 # As in combine.cl and indexing.cl.
 _MODES = ("sum", "prod", "max", "min", "softmax", "log_softmax", "standardise", "root_mean_square")
@@ -87,6 +88,7 @@ def _normalisation(target: Target, layer: Normalisation) -> Call:
     )
 
 
+@opaque
 def _by_rows(target: Target, n: int, work: int, shape: Shape, lanes: int) -> Partition:
     """A CPU's work item has a band of rows. On a GPU, several work items have one row."""
     rows = math.prod(shape[1:])
@@ -100,6 +102,7 @@ def _by_rows(target: Target, n: int, work: int, shape: Shape, lanes: int) -> Par
     )
 
 
+@opaque
 def _by_columns(target: Target, n: int, shape: Shape, lanes: int) -> Partition:
     """On a GPU, a team has a vector of outputs. It is as large as filling the GPU needs."""
     vectors, group = ceil_div(shape[0], lanes) * math.prod(shape[1:]), target.profile.group

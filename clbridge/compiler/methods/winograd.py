@@ -25,6 +25,7 @@ from clbridge.compiler.methods.cpu_methods import (
 from clbridge.compiler.target import Target
 from clbridge.integers import ceil_div, round_up
 from clbridge.plans.layout import Shape
+from clbridge.symbolic import opaque
 
 #: The most blocks times channels that a work item transforms at once, in 432 KB of stack.
 _CAPACITY = 3072
@@ -85,6 +86,7 @@ class Winograd:
         )
 
 
+@opaque
 def _partition(cores: int, batch: int, shape: Shape, lanes: int) -> Partition:
     """Divide the work. Panels are split only to fill the cores, as that repeats a transform."""
     blocks = ceil_div(shape[1], 4) * ceil_div(shape[2], 4) * shape[3] * shape[4]

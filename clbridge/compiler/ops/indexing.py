@@ -14,18 +14,23 @@ from clbridge.compiler.layers import (
 from clbridge.compiler.rules import rule
 from clbridge.compiler.views import View, counter
 from clbridge.plans.layout import Shape
+from clbridge.symbolic import opaque
 
 
 def _indexing(index: View, lengths: Shape, steps: Shape, trusted: bool) -> Indexing:
     """``index`` has coordinates on its last axis."""
     if index.dtype.kind != "i" or len(lengths) > MAX_AXES:
         raise Declined(f"its indices are not signed integers, or address over {MAX_AXES} axes")
-    if index.known and not trusted:
-        given = index.numpy()
-        if ((given >= lengths) | (given < np.negative(lengths))).any():
-            raise ValueError("an index is out of range")
+    if index.known and not trusted and _out_of_range(index, lengths):
+        raise ValueError("an index is out of range")
     complaint = None if index.known or trusted else "was given an index that is out of range"
     return Indexing(len(lengths), index.strides[-1], lengths, steps, complaint)
+
+
+@opaque
+def _out_of_range(index: View, lengths: Shape) -> bool:
+    given = index.numpy()
+    return bool(((given >= lengths) | (given < np.negative(lengths))).any())
 
 
 def _gather(g: Builder, out: View, x: View, index: View, indexing: Indexing) -> View:
@@ -37,9 +42,11 @@ def take(g: Builder, x: View, index: View, axis: int, *, trusted: bool = False) 
     """As ``numpy.take``. ``trusted`` indices are known to be in range."""
     axis, x, index = x.axis(axis), g.stored(x), g.stored(index)
     n, shape = x.shape[axis], x.splice(axis, 1, index.shape, ()).shape
+    if index.known and index.size == 1 and index.dtype.kind == "i":
+        if not -n <= (place := g.integers(index)[0]) < n:
+            raise ValueError("an index is out of range")
+        return x.pick(axis, place + n if place < 0 else place).repeat(axis, *index.shape)
     indexing = _indexing(index.repeat(index.rank, 1), (n,), (x.strides[axis],), trusted)
-    if index.known and index.size == 1:
-        return x.pick(axis, g.integers(index)[0] % n).repeat(axis, *index.shape)
     if g.folds(shape, [x, index]):
         return g.derive(np.take, x, index, axis, dtype=x.dtype)
     out = g.like(shape, x.dtype, x) if index.rank == 1 else g.new(shape, x.dtype)

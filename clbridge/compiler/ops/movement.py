@@ -5,15 +5,17 @@ from __future__ import annotations
 import itertools
 import math
 from collections.abc import Sequence
+from typing import Any
 
 import numpy as np
+from numpy.typing import NDArray
 
 from clbridge.compiler.builder import Builder, computed
 from clbridge.compiler.expressions import BOOL, FLOAT32, INT32, INT64
 from clbridge.compiler.graph import Graph, OnnxNode, dtype_of
 from clbridge.compiler.ops.indexing import take
 from clbridge.compiler.rules import rule
-from clbridge.compiler.views import View, broadcast_shape, constant, counter, full
+from clbridge.compiler.views import View, broadcast_shape, constant, counter, full, table
 from clbridge.integers import ceil_div
 from clbridge.plans.layout import Shape
 
@@ -51,30 +53,32 @@ def chosen_branch(g: Builder, node: OnnxNode, condition: View) -> Graph:
 
 @rule("Shape")
 def shape_of(g: Builder, node: OnnxNode, x: View) -> View:
-    return constant(x.shape[node.get("start", 0) : node.get("end")], INT64)
+    return table(np.array, x.shape[node.get("start", 0) : node.get("end")], INT64)
 
 
 @rule("Size")
 def size_of(g: Builder, node: OnnxNode, x: View) -> View:
-    return constant(x.size, INT64)
+    return table(np.array, x.size, INT64)
 
 
 @rule("ConstantOfShape")
 def constant_of_shape(g: Builder, node: OnnxNode, shape: View) -> View:
-    value, lengths = node.get("value", np.zeros(1, FLOAT32)), tuple(g.integers(shape))
+    value, lengths = node.get("value", np.zeros(1, FLOAT32)), tuple(g.lengths(shape))
     g.check_size(lengths, value.dtype)
     return full(lengths, value.reshape(()), value.dtype)
 
 
 @rule("Range")
 def arange(g: Builder, node: OnnxNode, *inputs: View) -> View:
-    start, limit, delta = (g.value(x).item() for x in inputs)
     dtype = inputs[0].dtype
+    start, limit, delta = (
+        g.value(x).item() if dtype.kind == "f" else g.lengths(x)[0] for x in inputs
+    )
     n = max(
         math.ceil((limit - start) / delta) if dtype.kind == "f" else -((start - limit) // delta), 0
     )
     g.check_size((n,), INT64)
-    steps = constant(np.arange(n)) if g.folds((n,), inputs) else counter((n,), 0)
+    steps = table(np.arange, n) if g.folds((n,), inputs) else counter((n,), 0)
     steps = g.cast(steps, computed(dtype))
     return g.cast(g.map("add", g.map("mul", steps, delta), start), dtype)
 
@@ -98,7 +102,7 @@ def trilu(g: Builder, node: OnnxNode, x: View, k: View | None = None) -> View:
 
 @rule("Reshape")
 def reshape(g: Builder, node: OnnxNode, x: View, shape: View | None = None) -> View:
-    lengths = axes_of(g, node, shape, "shape") or []
+    lengths = g.lengths(shape) if shape else list(node.get("shape", ()))
     if not node.get("allowzero"):
         lengths = [length or x.shape[axis] for axis, length in enumerate(lengths)]
     if -1 in lengths:
@@ -137,7 +141,7 @@ def transpose(g: Builder, node: OnnxNode, x: View) -> View:
 
 @rule("Expand")
 def expand(g: Builder, node: OnnxNode, x: View, shape: View) -> View:
-    lengths = tuple(g.integers(shape))
+    lengths = tuple(g.lengths(shape))
     result = broadcast_shape(x.shape, lengths)
     full(lengths, 0, BOOL).broadcast(result)  # It must broadcast too.
     g.check_size(result, x.dtype)
@@ -155,8 +159,9 @@ def tile(g: Builder, node: OnnxNode, x: View, repeats: View) -> View:
 
 @rule("Slice")
 def slice_node(g: Builder, node: OnnxNode, x: View, *inputs: View | None) -> View:
-    given = zip((*inputs, *[None] * 4), ("starts", "ends", "axes", "steps"), strict=False)
-    starts, ends, axes, steps = (axes_of(g, node, view, name) or [] for view, name in given)
+    given = list(zip((*inputs, *[None] * 4), ("starts", "ends", "axes", "steps"), strict=False))
+    starts, ends = (g.lengths(view) if view else node.get(name, ()) for view, name in given[:2])
+    axes, steps = (axes_of(g, node, view, name) or [] for view, name in given[2:])
     for place, (start, end) in enumerate(zip(starts, ends, strict=True)):
         axis, step = axes[place] if axes else place, steps[place] if steps else 1
         if step < 0 and end in _NO_END:
@@ -226,9 +231,12 @@ def pad(
     for axis, pair in enumerate(zip(before, after, strict=True)):
         if max(pair) > 0:
             g.check_size((x.shape[axis] + max(pair),), INT32)
-            places = np.pad(np.arange(x.shape[axis], dtype=INT32), np.maximum(pair, 0), mode)
-            x = take(g, x, constant(places), axis)
+            x = take(g, x, table(_padded_places, x.shape[axis], pair, mode), axis)
     return x
+
+
+def _padded_places(length: int, widths: tuple[int, int], mode: Any) -> NDArray[Any]:
+    return np.pad(np.arange(length, dtype=INT32), np.maximum(widths, 0), mode)
 
 
 def interleave(g: Builder, x: View, shape: Sequence[int]) -> View:

@@ -20,6 +20,7 @@ from clbridge.compiler.ops.indexing import take
 from clbridge.compiler.rules import rule
 from clbridge.compiler.views import View, constant
 from clbridge.frames import taps
+from clbridge.symbolic import opaque
 
 _TIE = 1e-6  # As in ONNX Runtime, a fraction this close to 0.5 counts as a tie.
 _NEAREST: dict[str, Callable[[Any], Any]] = {
@@ -35,20 +36,10 @@ def resize(g: Builder, node: OnnxNode, x: View, *inputs: View | None) -> View:
     old = node.op_type == "Upsample" or node.opset < 11
     roi, scales, sizes = (None, *inputs, None, None)[:3] if old else (*inputs, None, None)[:3]
     axes = [x.axis(axis) for axis in node.get("axes", range(x.rank))]
-    lengths = np.array([x.shape[axis] for axis in axes], FLOAT32)
     mode = node.get("coordinate_transformation_mode", "asymmetric" if old else "half_pixel")
-    # These are in float32, as in ONNX Runtime, since rounding decides which pixel is the nearest.
-    if sizes and sizes.size:
-        outputs = g.integers(sizes)
-        factors = np.array(outputs, FLOAT32) / np.maximum(lengths, 1)
-        if (policy := node.get("keep_aspect_ratio_policy", "stretch")) != "stretch":
-            factors[:] = factors.min() if policy == "not_larger" else factors.max()
-            outputs = [math.floor(n + 0.5) for n in factors * lengths]
-    else:
-        factors = np.asarray(g.value(scales) if scales else node.get("scales"), FLOAT32)
-        if not (factors > 0).all():
-            raise ValueError(f"its scales must be positive, but are {factors.tolist()}")
-        outputs = [int(n) for n in factors * lengths]
+    wanted = g.lengths(sizes) if sizes and sizes.size else None
+    given = None if wanted else g.value(scales) if scales else node.get("scales")
+    outputs, factors = _scaling(node, [x.shape[axis] for axis in axes], wanted, given)
     regions: Any = [(0.0, 1.0)] * len(axes)
     if mode == "tf_crop_and_resize" and roi:
         regions = g.value(roi).astype(FLOAT32).reshape(2, -1).T
@@ -69,23 +60,13 @@ def resize(g: Builder, node: OnnxNode, x: View, *inputs: View | None) -> View:
         length = x.shape[axis]
         if n == length and factor == 1 and tuple(region) == (0, 1):
             continue
-        centres = _centres(mode, length, n, factor, *region)
-        if mode == "tf_crop_and_resize":
-            beyond = (centres < 0) | (centres > length - 1)
-            outside.append(constant(beyond).repeat(1, *[1] * (x.rank - 1 - axis)))
-        if node.get("mode", "nearest") != "nearest":
-            y = _resample(g, y, axis, *_filter(node, centres, length, float(factor)))
-            continue
-        rounding = (
-            ("ceil" if factor < 1 else "floor")
-            if old
-            else node.get("nearest_mode", "round_prefer_floor")
-        )
-        places = np.clip(_NEAREST[rounding](centres), 0, length - 1).astype(INT32)
-        if factor % 1 == 0 and n == length * factor and (places == np.arange(n) // factor).all():
+        places, weights, beyond = _sampling(node, mode, old, length, n, factor, *region)
+        if beyond:
+            outside.append(beyond.repeat(1, *[1] * (x.rank - 1 - axis)))
+        if not places:
             repeats[axis] = int(factor)
         else:
-            y = take(g, y, constant(places), axis)
+            y = _resample(g, y, axis, places, weights) if weights else take(g, y, places, axis)
     if max(repeats, default=1) > 1:
         out = target = g.like(tuple(shape), y.dtype, y)
         for axis in reversed(range(x.rank)):
@@ -98,6 +79,49 @@ def resize(g: Builder, node: OnnxNode, x: View, *inputs: View | None) -> View:
     for mask in outside:
         y = g.map("where", mask, node.get("extrapolation_value", 0.0), y)
     return g.cast(y, x.dtype)
+
+
+@opaque
+def _scaling(
+    node: OnnxNode, given: list[int], sizes: list[int] | None, scales: Any
+) -> tuple[list[int], list[float]]:
+    """Each axis's new length, and its factor.
+
+    They are in float32, as in ONNX Runtime, since rounding decides which pixel is the nearest.
+    """
+    lengths = np.array(given, FLOAT32)
+    if not sizes:
+        factors = np.asarray(scales, FLOAT32)
+        if not (factors > 0).all():
+            raise ValueError(f"its scales must be positive, but are {factors.tolist()}")
+        return [int(n) for n in factors * lengths], factors.tolist()
+    factors = np.array(sizes, FLOAT32) / np.maximum(lengths, 1)
+    if (policy := node.get("keep_aspect_ratio_policy", "stretch")) != "stretch":
+        factors[:] = factors.min() if policy == "not_larger" else factors.max()
+        sizes = [math.floor(n + 0.5) for n in factors * lengths]
+    return sizes, factors.tolist()
+
+
+@opaque
+def _sampling(
+    node: OnnxNode, mode: str, old: bool, length: int, n: int, factor: float, *region: Any
+) -> tuple[View | None, View | None, View | None]:
+    """For each output along an axis: the places that it reads, their weights, and if it is outside.
+
+    Nearest neighbours have no weights, and no places either if each input is only repeated.
+    """
+    centres = _centres(mode, length, n, np.float32(factor), *region)
+    beyond = None
+    if mode == "tf_crop_and_resize":
+        beyond = constant((centres < 0) | (centres > length - 1))
+    if node.get("mode", "nearest") != "nearest":
+        places, weights = _filter(node, centres, length, factor)
+        return constant(places, INT32), constant(weights), beyond
+    legacy = "ceil" if factor < 1 else "floor"
+    rounding = legacy if old else node.get("nearest_mode", "round_prefer_floor")
+    places = np.clip(_NEAREST[rounding](centres), 0, length - 1).astype(INT32)
+    repeated = factor % 1 == 0 and n == length * factor and (places == np.arange(n) // factor).all()
+    return None if repeated else constant(places), None, beyond
 
 
 def _centres(mode: str, length: int, n: int, factor: Any, start: Any, end: Any) -> Any:
@@ -142,13 +166,13 @@ def _filter(node: OnnxNode, centres: NDArray[Any], length: int, factor: float) -
     return np.clip(places, 0, length - 1), weights / np.where(total, total, 1)
 
 
-def _resample(g: Builder, x: View, axis: int, places: NDArray[Any], weights: NDArray[Any]) -> View:
+def _resample(g: Builder, x: View, axis: int, places: View, weights: View) -> View:
     dtype = x.dtype if x.dtype.kind == "f" else FLOAT32
     x, (n, count) = g.stored(x), places.shape
     source = x.pick(axis, 0).repeat(axis, n)
     out = g.like(source.shape, dtype, x)
     strides = [count if a == axis else 0 for a in range(x.rank)]
-    tables = constant(places, INT32), constant(weights, computed(dtype))
+    tables = places, g.derive(np.ndarray.astype, weights, computed(dtype))
     columns, factors = (table.strided(out.shape, strides) for table in tables)
     g.add(Resample(out, source, columns, factors, count, x.strides[axis]))
     return out

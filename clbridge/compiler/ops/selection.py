@@ -15,7 +15,7 @@ from clbridge.compiler.layers import Compaction, Suppression
 from clbridge.compiler.ops.indexing import take, take_along
 from clbridge.compiler.ops.reductions import reduce, scan
 from clbridge.compiler.rules import rule
-from clbridge.compiler.views import View, constant, full
+from clbridge.compiler.views import View, constant, full, table
 from clbridge.integers import ceil_div
 from clbridge.plans.layout import Shape, dense_strides
 
@@ -41,7 +41,7 @@ def _selected(
     ends: View,
     *carried: View,
 ) -> View:
-    places = g.new((int(g.value(count)),), INT32)
+    places = g.new(tuple(g.lengths(count)), INT32)
     if places.size:
         g.add(Compaction(places.strided(ends.shape, (0,)), flags, ends))
     return finish(g, places, *carried)
@@ -49,7 +49,9 @@ def _selected(
 
 def _coordinates(g: Builder, places: View, *, shape: Shape) -> View:
     """As ``numpy.unravel_index``, with a row for each axis."""
-    steps, lengths = (constant(n, INT32).repeat(1, 1) for n in (dense_strides(shape, 1), shape))
+    steps, lengths = (
+        table(np.array, n, INT32).repeat(1, 1) for n in (dense_strides(shape, 1), shape)
+    )
     return g.cast(g.map("fmod", g.map("div", places, steps), lengths), INT64)
 
 

@@ -2,13 +2,14 @@
 
 Activations whose lifetimes do not overlap can use the same bytes. The arena cannot be smaller than
 the peak size of the activations that are live together. Finding the best placement is NP-hard, so a
-few greedy ones are tried, quickest first, until one is close to that peak.
+few greedy ones are tried in turn, until one is close to that peak.
 """
 
 from __future__ import annotations
 
 import bisect
 import collections
+import functools
 import heapq
 import itertools
 import math
@@ -18,6 +19,7 @@ from typing import NamedTuple
 from clbridge.compiler.layers import Layer
 from clbridge.compiler.views import SLACK, Buffer
 from clbridge.integers import round_up
+from clbridge.symbolic import opaque
 
 _ALIGNMENT = 128
 _CLOSE_ENOUGH = 1.05
@@ -59,6 +61,7 @@ def place_activations(
     return dict(zip(first, places, strict=True)), _blocks(places)
 
 
+@opaque
 def place(lifetimes: Sequence[Lifetime], block_size: int) -> list[Place]:
     """``lifetimes`` are in the order of their first layers."""
     peak, best, least = _peak(lifetimes), [], math.inf
@@ -71,12 +74,13 @@ def place(lifetimes: Sequence[Lifetime], block_size: int) -> list[Place]:
 
 
 def _attempts(lifetimes: Sequence[Lifetime], peak: int, block_size: int) -> Iterator[list[Place]]:
-    yield _sweep(lifetimes, block_size)
-    if not (overlaps := _overlaps(lifetimes)):
+    if not (overlaps := _overlaps(tuple([lifetime[:2] for lifetime in lifetimes]))):
+        yield _sweep(lifetimes, block_size)
         return
     # For a chain of layers, the best placement alternates between the arena's two ends.
     order = list(range(len(lifetimes)))
     yield _first_fit(lifetimes, overlaps, order, block_size, ceiling=min(peak, block_size))
+    yield _sweep(lifetimes, block_size)
     order.sort(key=lambda n: -lifetimes[n].size)
     for _ in range(_REORDERINGS):
         yield (places := _first_fit(lifetimes, overlaps, order, block_size))
@@ -85,6 +89,7 @@ def _attempts(lifetimes: Sequence[Lifetime], peak: int, block_size: int) -> Iter
         order.sort(key=lambda n: ends[n] <= _CLOSE_ENOUGH * peak)
 
 
+@opaque
 def _blocks(places: Iterable[Place]) -> list[int]:
     used: dict[int, int] = {}
     for block, offset, size in places:
@@ -100,13 +105,14 @@ def _peak(lifetimes: Sequence[Lifetime]) -> int:
     return max(itertools.accumulate(changes[layer] for layer in sorted(changes)), default=0)
 
 
-def _overlaps(lifetimes: Sequence[Lifetime]) -> list[list[int]] | None:
+@functools.lru_cache(maxsize=16)
+def _overlaps(spans: tuple[tuple[int, int], ...]) -> list[list[int]] | None:
     """For each activation, those that are ever live with it. None if there are too many."""
     found: list[list[int]] = []
     live: list[int] = []
-    budget = _MAX_OVERLAPS * len(lifetimes)
-    for number, lifetime in enumerate(lifetimes):
-        live = [n for n in live if lifetimes[n].last >= lifetime.first]
+    budget = _MAX_OVERLAPS * len(spans)
+    for number, (first, _) in enumerate(spans):
+        live = [n for n in live if spans[n][1] >= first]
         if (budget := budget - len(live)) < 0:
             return None
         for other in live:

@@ -68,7 +68,7 @@ def _without_division(expression: Expression) -> Expression:
     for place, step in enumerate(expression):
         if step.op == "div" and step.dtype in _FLOATS and uses[by := step.arguments[1]] == 1:
             divisor = steps[by]
-            if divisor.op == "number" and 1e-4 < abs(divisor.leaf) < 1e4:
+            if divisor.op == "number" and 1e-4 < abs(float(divisor.leaf)) < 1e4:
                 steps[by] = divisor._replace(leaf=1 / float(divisor.leaf))
                 steps[place] = step._replace(op="mul")
     return tuple(steps)

@@ -91,7 +91,7 @@ def relation(old: View, new: View) -> Callable[[View], View]:
 
     The function takes any tensor with the axes of ``old``, and gives it the axes of ``new``.
     """
-    if old.shape == new.shape and old.strides == new.strides:
+    if old.rank == new.rank and old.shape == new.shape and old.strides == new.strides:
         return _same
 
     def related(x: View) -> View:

@@ -2,15 +2,17 @@
 
 from __future__ import annotations
 
+import functools
 import itertools
 import math
+from dataclasses import dataclass
 from typing import Any, NamedTuple, cast
 
 import numpy as np
 
 from clbridge.compiler import methods
 from clbridge.compiler.builder import MAX_AXES, Builder
-from clbridge.compiler.expressions import Instruction, is_vectorisable, loads, with_views
+from clbridge.compiler.expressions import is_vectorisable, loads, with_views
 from clbridge.compiler.graph import OnnxNode
 from clbridge.compiler.halves import may_overflow
 from clbridge.compiler.layers import Gather, Layer, Loop, Scatter, Suppression
@@ -18,7 +20,7 @@ from clbridge.compiler.methods import access
 from clbridge.compiler.methods.calls import CPU_LANES, Call, Trial, by_outputs
 from clbridge.compiler.methods.packing import constant_of
 from clbridge.compiler.passes.arena import place_activations
-from clbridge.compiler.source import number_bits, source_for
+from clbridge.compiler.source import Code, number_bits, source_for
 from clbridge.compiler.views import Buffer, View, by_geometry
 from clbridge.errors import BridgeError
 from clbridge.plans import programs
@@ -33,7 +35,6 @@ from clbridge.postprocess.suppression import Candidates, Rules, plan_suppression
 STATUS = "status"
 
 _STEP = "step"
-_OPERAND_NAMES = [f"in{number}" for number in range(64)]
 
 
 class Fault(NamedTuple):
@@ -143,17 +144,17 @@ class _Launcher:
                 "{'precision': 'float16'}."
             )
 
-    def _tensor(self, x: View, strides: Shape, skip: int) -> _Tensor:
-        buffer = x.buffer
+    def _tensor(self, x: View) -> _Tensor:
+        buffer, _, strides, offset, _ = x
         if buffer.counting:
-            return _Tensor(None, x.offset + skip, strides)
-        size, steps = buffer.stored.itemsize, self._moving.get(buffer)
-        if steps:
+            return _Tensor(None, offset, strides)
+        size = buffer.stored.itemsize
+        if steps := self._moving.get(buffer):
             address = self._addresses[steps.buffer]
-            start = address.offset + (steps.offset + x.offset + skip) * size
+            start = address.offset + (steps.offset + offset) * size
             return _Tensor(address, Number(_STEP, steps.strides[0] * size, start), strides)
         address = self._addresses.get(buffer) or self._locate(buffer)
-        return _Tensor(address, address.offset + (x.offset + skip) * size, strides)
+        return _Tensor(address, address.offset + offset * size, strides)
 
     def _locate(self, buffer: Buffer) -> Address:
         slot = buffer.slot or constant_of(buffer)
@@ -165,7 +166,7 @@ class _Launcher:
         """It has the launches of ``clbridge.nms``, which take their strides in bytes."""
 
         def ref(x: View) -> TensorRef:
-            address, offset, _ = self._tensor(x, x.strides, 0)
+            address, offset, _ = self._tensor(x)
             assert address and isinstance(offset, int)
             dtype = x.buffer.stored
             strides = tuple(stride * dtype.itemsize for stride in x.strides)
@@ -186,65 +187,72 @@ class _Launcher:
         if call.axes:
             out, expression = call.axes(out), with_views(expression, call.axes)
         fused = expression + call.inner
-        views = {"out": out, **call.tensors}
-        types = tuple([(name, x.buffer.stored) for name, x in views.items()])
-        views.update(zip(_OPERAND_NAMES, loads(fused), strict=False))
-        code = tuple([(*step[:3], _loaded_type(step)) for step in fused])
+        tensors = [out, *call.tensors.values(), *loads(fused)]
+        form = _form_of(
+            tuple([step[:3] for step in fused]),
+            len(expression),
+            ("out", *call.tensors),
+            tuple([None if x.buffer.counting else x.buffer.stored for x in tensors]),
+        )
         numbers = [number_bits(step) for step in fused if step.op == "number"]
         lanes = call.lanes or (CPU_LANES if layer.vectorised and is_vectorisable(expression) else 1)
         group = 1 if target.cpu else call.group or target.profile.group
         self._recorder.layer = _info(number, layer, call.work * out.size)
 
-        all_strides = tuple([x.strides for x in views.values()])
-        parts = _arrange(out.shape, all_strides, call.pinned, lanes if target.cpu else 1)
-        for shape, strides, skips in parts:
-            placed = list(zip(views.items(), strides, skips, strict=True))
+        for shape, placed in _arranged(tensors, call.pinned, lanes if target.cpu else 1):
+            views = dict(zip(form.names, placed, strict=True))
             if target.cpu:
                 width, modes = lanes, (access.NARROW,) * len(views)
-                outer = (own for (name, _), own, _ in placed if name not in call.tensors)
-                contiguous = call.whole and all(own[0] == 1 for own in outer)
+                outer = placed[0], *placed[1 + len(call.tensors) :]
+                contiguous = call.whole and all(x.strides[0] == 1 for x in outer)
             else:
-                vectors = {
-                    name: x.strided(x.shape[: call.pinned] + shape[call.pinned :], own, skip)
-                    for (name, x), own, skip in placed
-                    if name not in call.tensors or name in call.vectors
-                }
-                width, wide = _gpu_access(call, vectors, lanes)
-                modes, contiguous = tuple([wide.get(name, access.NARROW) for name in views]), False
-            generated = source_for(
-                code[: len(expression)],
-                code[len(expression) :],
-                types,
-                layer.dtype,
-                modes,
-                "overflow" in reports,
-            )
+                (width, modes), contiguous = _gpu_access(call, views, lanes), False
             macros = {"CPU": target.cpu, "LANES": width, "CONTIGUOUS": contiguous, "GROUP": group}
             macros |= {call.kernel.upper(): 1, **call.macros}
+            generated = _source_of(form, layer.dtype, modes, "overflow" in reports)
             file = f"ops/{call.file}.cl"
-            program = programs.program(target.profile, file, macros, generated, call.flags)
+            kernel = programs.program(target.profile, file, macros, generated, call.flags)[
+                call.kernel
+            ]
             if call.trial is not None:
-                self._trials[program[call.kernel]] = call.trial
+                self._trials[kernel] = call.trial
+
             if call.partition:
                 grid, division, work = call.partition(shape, width)
             else:
                 work = call.work + len(expression)
                 grid, division, work = by_outputs(target.cpu, work, shape, width)
-            arguments: dict[str, Any] = {
-                "shape": shape + (1,) * (MAX_AXES - len(shape)),
-                "numbers": numbers,
-                **{name: self._tensor(x, own, skip) for (name, x), own, skip in placed},
-                **call.arguments,
-                **division,
-                **reports,
-            }
-            self._recorder.launch(
-                program[call.kernel],
-                grid,
-                (group, 1, 1)[: len(grid)],
-                work=work,
-                **arguments,
-            )
+            arguments: dict[str, Any] = {name: self._tensor(x) for name, x in views.items()}
+            arguments |= {"shape": shape + (1,) * (MAX_AXES - len(shape)), "numbers": numbers}
+            arguments |= call.arguments | division | reports
+            self._recorder.launch(kernel, grid, (group, 1, 1)[: len(grid)], work=work, **arguments)
+
+
+@dataclass(frozen=True, eq=False)
+class _Form:
+    """What a launch's source takes from its expression and its tensors, whatever their sizes."""
+
+    #: Those of "out", of the kernel's own tensors and of the loads.
+    names: tuple[str, ...]
+    code: Code
+    inner: Code
+    types: tuple[tuple[str, DType], ...]
+
+
+@functools.lru_cache(maxsize=1024)
+def _form_of(
+    steps: tuple[Any, ...], length: int, own: tuple[str, ...], stored: tuple[Any, ...]
+) -> _Form:
+    """The first ``length`` of the ``steps`` are the layer's expression. A counter has no type."""
+    loaded = iter(stored[len(own) :])
+    code: Any = tuple((*step, next(loaded) if step[0] == "load" else None) for step in steps)
+    names = *own, *(f"in{number}" for number in range(len(stored) - len(own)))
+    return _Form(names, code[:length], code[length:], tuple(zip(own, stored, strict=False)))
+
+
+@functools.lru_cache(maxsize=1024)
+def _source_of(form: _Form, value: DType, modes: tuple[int, ...], checked: bool) -> str:
+    return source_for(form.code, form.inner, form.types, value, modes, checked)
 
 
 def _info(number: int, layer: Layer, operations: int) -> LayerInfo:
@@ -252,13 +260,10 @@ def _info(number: int, layer: Layer, operations: int) -> LayerInfo:
     return LayerInfo(number, name, op_type, operations)
 
 
-def _loaded_type(step: Instruction) -> DType | None:
-    """The stored type that a load reads, or None for a counter and for any other instruction."""
-    return step.leaf.buffer.stored if step.op == "load" and not step.leaf.buffer.counting else None
-
-
-def _gpu_access(call: Call, vectors: dict[str, View], lanes: int) -> tuple[int, dict[str, int]]:
-    """Choose the lanes of a GPU's kernel, and how it reaches the tensors that it has vectors of."""
+def _gpu_access(call: Call, views: dict[str, View], lanes: int) -> tuple[int, tuple[int, ...]]:
+    """Choose the lanes of a GPU's kernel, and how it reaches each tensor."""
+    # The kernel takes its other tensors one value at a time.
+    vectors = {n: x for n, x in views.items() if n not in call.tensors or n in call.vectors}
     if lanes > 1 and not call.lanes:
         first = next(iter(call.vectors), "out")
         leading, steps = vectors[first], call.vectors.get(first, ())
@@ -266,11 +271,32 @@ def _gpu_access(call: Call, vectors: dict[str, View], lanes: int) -> tuple[int, 
         # A vector that is longer than its row would only be loaded a value at a time.
         fills = leading.shape[0] >= widest or leading.buffer.slack
         lanes = widest if fills and access.is_aligned(leading, widest, steps) else 1
-    return lanes, {
-        name: access.mode_of(x, lanes, call.vectors.get(name, ()), write=name == "out")
-        for name, x in vectors.items()
-        if lanes > 1
-    }
+    modes = [
+        access.mode_of(x, lanes, call.vectors.get(name, ()), write=name == "out")
+        if lanes > 1 and name in vectors
+        else access.NARROW
+        for name, x in views.items()
+    ]
+    return lanes, tuple(modes)
+
+
+def _arranged(tensors: list[View], pinned: int, lanes: int) -> list[tuple[Shape, list[View]]]:
+    """Return each launch's output shape and tensors. The first of those is the output."""
+    lengths = tensors[0].shape
+    if 0 < len(lengths) <= pinned:
+        return [(lengths, tensors)]
+    return [
+        (
+            shape,
+            [
+                x.strided(x.shape[:pinned] + shape[pinned:], own, skip)
+                for x, own, skip in zip(tensors, strides, skips, strict=True)
+            ],
+        )
+        for shape, strides, skips in _arrange(
+            lengths, tuple([x.strides for x in tensors]), pinned, lanes
+        )
+    ]
 
 
 @by_geometry

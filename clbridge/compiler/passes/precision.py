@@ -43,8 +43,8 @@ from clbridge.compiler.views import Buffer, View
 _PICTURE_CHANNELS = 16
 #: A table of this many values is an embedding, whose memory matters.
 _LARGE_TABLE = 2**16
-#: The fraction of the multiply-adds, after the first layer's, that may be spent on accuracy.
-_BUDGET = 0.098
+#: The thousandths of the multiply-adds, after the first layer's, that may be spent on accuracy.
+_BUDGET = 98
 #: A layer's errors grow if at least this many products follow it.
 _DEEP = 8
 
@@ -147,7 +147,7 @@ def _spared(
     they are. So the first attention's values are spared with its result.
     """
     first, *later = before
-    left = _BUDGET * sum(layer.multiply_adds for layer in (*later, *attentions))
+    left = _BUDGET * sum(layer.multiply_adds for layer in (*later, *attentions)) // 1000
     left -= sum(layer.multiply_adds for layer in later if layer not in chosen)
     readers: dict[Buffer, list[Product | Window]] = collections.defaultdict(list)
     for layer in before:
@@ -158,7 +158,7 @@ def _spared(
         return sum(layer.multiply_adds for layer in group if layer is not first)
 
     spared = []
-    for group in sorted(readers.values(), key=lambda g: cost(g) / len(g) * (before[g[0]] + 1)):
+    for group in sorted(readers.values(), key=lambda g: cost(g) * (before[g[0]] + 1) // len(g)):
         if after[group[0]] >= _DEEP and cost(group) <= left:
             left -= cost(group)
             spared += [x for layer in group for x in layer.operands()]

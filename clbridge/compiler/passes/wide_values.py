@@ -15,11 +15,10 @@ import enum
 from clbridge.compiler.builder import Builder
 from clbridge.compiler.expressions import (
     CASTS,
-    HALF_MAX,
     Expression,
     Instruction,
 )
-from clbridge.compiler.halves import BOUNDED, CLIPS, is_huge, peak_of
+from clbridge.compiler.halves import BOUNDED, CLIPS, is_huge, range_of
 from clbridge.compiler.layers import (
     Attention,
     Elementwise,
@@ -78,7 +77,7 @@ class Origins:
         if x.dtype.kind != "f":
             return _Kind.WIDE if x.dtype.itemsize > 1 else _Kind.DATA
         if x.known:
-            return _Kind.HUGE if peak_of(self._g, x) > HALF_MAX else _Kind.CONSTANT
+            return _Kind.HUGE if range_of(self._g, x) > 0 else _Kind.CONSTANT
         return self.wide.get(x.buffer, _Kind.DATA)
 
     def _value(self, layer: Layer) -> _Kind:
@@ -164,7 +163,7 @@ def _factors(expression: Expression, step: Instruction) -> list[Instruction]:
 
 
 def _is_root(exponent: Instruction) -> bool:
-    return exponent.op == "number" and bool(exponent.leaf < 1)
+    return exponent.op == "number" and float(exponent.leaf) < 1
 
 
 def coordinates_in(layers: list[Layer]) -> set[Buffer]:

@@ -13,6 +13,7 @@ from clbridge.compiler.layers import Layer, Product, Stencil, Window
 from clbridge.compiler.methods.calls import ACCESS_WORK, Method
 from clbridge.compiler.target import Target
 from clbridge.compiler.tuning.store import LayerKey, Outcomes
+from clbridge.plans.layout import Shape
 
 #: Identifies a layer at any input size: its node, its kind, and its index among that node's layers
 #: of that kind.
@@ -48,18 +49,18 @@ class Choices:
     ) -> None:
         self._settled: dict[Layer, Method] = {}
         self._open: list[tuple[Site, LayerKey, Tunable]] = []
-        at_node: dict[object, list[LayerKey]] = collections.defaultdict(list)
+        at_node: dict[object, list[object]] = collections.defaultdict(list)
         for layer in layers:
             if not isinstance(layer, Product | Window):
                 continue
-            key, tunable = describe(layer), Tunable(layer, methods.methods_for(target, layer))
-            if key not in (siblings := at_node[layer.node, key.kind]):
-                siblings.append(key)
-            site = layer.node, key.kind, siblings.index(key)
+            kind, tunable = _kind(layer), Tunable(layer, methods.methods_for(target, layer))
+            if (geometry := _geometry(layer)) not in (siblings := at_node[layer.node, kind]):
+                siblings.append(geometry)
+            site = layer.node, kind, siblings.index(geometry)
             if site in kept or len(tunable.methods) == 1:
                 self._settled[layer] = tunable.method(kept.get(site))
             else:
-                self._open.append((site, key, tunable))
+                self._open.append((site, describe(layer), tunable))
 
     def new_layers(self) -> dict[LayerKey, Tunable]:
         """The distinct layers at the sites that are not kept."""
@@ -99,24 +100,29 @@ def name_of(method: Method) -> str:
 
 
 def describe(layer: Product | Window) -> LayerKey:
+    layout = "{} to {}, padding {}, strides {} and {}".format(*map(_text, _geometry(layer)))
+    return LayerKey(_kind(layer), layout, layer.out.size)
+
+
+def _geometry(layer: Product | Window) -> tuple[Shape, ...]:
+    x, padding = layer.x, (layer.stencil or Stencil(())).padding
+    return x.shape, layer.out.shape, padding, x.strides, (layer.matrix or x).strides
+
+
+def _kind(layer: Product | Window) -> str:
     out, x, stencil = layer.out, layer.x, layer.stencil or Stencil(())
     if not isinstance(layer, Product):
-        what, weights = f"{layer.mode} window on {x.shape[0]} channels", layer.matrix or x
-    elif (weights := layer.matrix).steady:
+        what = f"{layer.mode} window on {x.shape[0]} channels"
+    elif layer.matrix.steady:
         what = f"product of {x.shape[0]} channels to {out.shape[0]}"
     else:
         what = "product of two activations"
     if isinstance(layer, Product) and layer.before:
-        what += f" after a {describe(layer.before).kind}"
-    kind = (
+        what += f" after a {_kind(layer.before)}"
+    return (
         f"{x.dtype} {what}, window {_text(stencil.window)}, stride {_text(stencil.stride)}, "
         f"dilation {_text(stencil.dilation)}"
     )
-    layout = (
-        f"{_text(x.shape)} to {_text(out.shape)}, padding {_text(stencil.padding)}, strides "
-        f"{_text(x.strides)} and {_text(weights.strides)}"
-    )
-    return LayerKey(kind, layout, out.size)
 
 
 def _text(numbers: Sequence[int]) -> str:
