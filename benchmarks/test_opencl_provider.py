@@ -99,10 +99,11 @@ def test_tuning(request, queue, compare, table, network, tmp_path, monkeypatch):
 
 
 @pytest.mark.parametrize("name", ["yunet_n_dynamic", "waifu2x_upconv7", "minilm"])
-def test_planning_a_new_size(queue, row, name):
+@pytest.mark.parametrize("kernels", ["cpu", "gpu"])
+def test_planning_a_new_size(queue, row, name, kernels):
     """The time until a first run has been enqueued, less that of a second one at the same size."""
     path, feeds = free_sizes(name)
-    session, planning, loading = native(queue, path), [], []
+    session, planning, loading = native(queue, path, kernels=kernels), [], []
 
     def enqueue(feed):
         start = time.thread_time()
@@ -111,14 +112,16 @@ def test_planning_a_new_size(queue, row, name):
         queue.finish()
         return spent
 
-    for feed in itertools.islice(feeds, 60):
+    for feed in itertools.islice(feeds, 100):
         planning.append(enqueue(feed) - enqueue(feed))
         start = time.perf_counter()
         peer = runtime_session(path)
         loading.append(time.perf_counter() - start)
         del peer
     ours, theirs = statistics.median(planning[20:]), statistics.median(loading[20:])
-    cells = {"planning": duration(ours), "ONNX Runtime's loading": duration(theirs)}
+    cells = {"variant": kernels, "median": duration(ours)}
+    cells |= {"mean": duration(statistics.mean(planning[20:]))}
+    cells |= {"ONNX Runtime's loading": duration(theirs)}
     row("A new size", {"model": name, **cells, "ratio": f"{ours / theirs:.2f}"})
 
 

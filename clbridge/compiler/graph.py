@@ -150,7 +150,7 @@ def _inline(model: ir.Model) -> None:
         for node in function.all_nodes():
             own: list[ir.Node | ir.Value] = [node, *(x for x in node.outputs if x.name)]
             for named in own:
-                name = names.setdefault(named, named.name or "node")
+                name = names.setdefault(named, named.name or f"node{len(names)}")
                 named.name = f"{name}_{calls[function]}" if calls[function] > 1 else name
         return True
 

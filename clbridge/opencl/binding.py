@@ -154,7 +154,7 @@ class _Binder:
                 name, scale, added = argument[0], 1 if is_offset else argument[1], argument[-1]
                 numbers += index, packer(kind)(added)
                 if isinstance(name, str) and name not in self._scratch:
-                    variables.append(Variable(index, kind, name, scale, added))
+                    variables.append(Variable(index, kind, name, scale, added, is_offset))
             elif not isinstance(slot := argument[0], str):
                 constants += index, self._upload(slot)
             elif slot in self._scratch:

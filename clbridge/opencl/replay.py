@@ -42,6 +42,8 @@ class Variable(NamedTuple):
     name: str
     scale: int
     added: int
+    #: Whether a run may leave the number out, which then counts as 0.
+    optional: bool
 
 
 @dataclass(eq=False, slots=True)
@@ -146,9 +148,10 @@ def launch(
         # An empty tensor has None for its memory, which the oldest set_arg refuses.
         kernel._set_arg_multi((index, slots[slot]))
     if numbers:
-        for index, kind, name, scale, added in bound.variables:
+        for index, kind, name, scale, added, optional in bound.variables:
             if name in numbers:
-                instance.holder = None
+                if optional:  # The next run may need the lasting argument again.
+                    instance.holder = None
                 kernel._set_arg_buf_multi((index, packer(kind)(numbers[name] * scale + added)))
     named, grid, group, origin, _, layer = bound.launch
     event = cl.enqueue_nd_range_kernel(queue, kernel, grid, group, origin, wait)

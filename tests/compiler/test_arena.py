@@ -55,7 +55,7 @@ def test_random_graphs_come_close_to_the_peak(spans, sizes):
 
 
 def test_hundreds_that_are_live_at_once_are_not_compared_in_pairs():
-    assert arena._overlaps(lifetimes(0, 1000, [1, 2, 30], [1])) is not None
+    assert arena._overlaps(tuple(x[:2] for x in lifetimes(0, 1000, [1, 2, 30], [1]))) is not None
     crowd = lifetimes(0, 1000, [1000], [1, 2, 3])
     assert len(list(arena._attempts(crowd, peak(crowd), 10**6))) == 1
 

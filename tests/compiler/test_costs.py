@@ -84,7 +84,7 @@ def test_each_call_of_a_function_finds_its_names_at_once(queue, monkeypatch):
     monkeypatch.setattr(inliner, "_make_unique_name", watched)
     source, feed = costs.calls(200)
     assert native(queue, source).run(feed)["v200"].get().tolist() == [1, 2, 3]
-    assert "" in suffixes and suffixes <= {"", "_2"}  # It counts up until a name is free.
+    assert suffixes == {""}  # It counts up until a name is free.
 
 
 @pytest.mark.unguarded

@@ -149,10 +149,9 @@ QUANTISED = [
 def test_what_onnx_runtimes_quantiser_writes(queue, op_type, inputs, attributes):
     g = Graph(13)
     names = ["" if x is None else g.input(x) if x.ndim > 1 else g.weight(x) for x in inputs]
-    y = g.node(op_type, *names, domain="com.microsoft", **attributes)
+    y = g.node(f"com.microsoft.{op_type}", *names, **attributes)
     # As floats, a level that is rounded the other way is within the tolerance.
     model = g.model({g.node("Cast", y, to=onnx.TensorProto.FLOAT): np.dtype("f4")})
-    model.opset_import.append(onnx.helper.make_opsetid("com.microsoft", 1))
     check_model(queue, model, g.feeds, tolerance=0.05)
 
 

@@ -8,7 +8,7 @@ import pytest
 
 import clbridge as cb
 from clbridge.compiler.layers import Stencil
-from clbridge.compiler.methods import gpu
+from clbridge.compiler.methods import methods_for
 from clbridge.compiler.methods.gpu_methods import MatrixVector, SmallWindow, Tiled
 from clbridge.compiler.target import Target
 from clbridge.opencl import programs
@@ -181,7 +181,7 @@ def test_normalisation_far_from_zero(queue):
 def test_the_rules_give_small_layers_enough_work_items():
     def default(pixels, columns, units=40, fixed=True):
         target = Target(CARD._replace(compute_units=units), fixed=fixed)
-        return gpu.product_methods(target, gpu_programs.product(pixels, 1024, columns))[0]
+        return methods_for(target, gpu_programs.product(pixels, 1024, columns))[0]
 
     assert default(10_000, 512).split == default(49, 512, units=2).split == 1
     assert default(49, 512, units=32).split == 4
@@ -193,7 +193,7 @@ def test_the_rules_give_small_layers_enough_work_items():
 @pytest.mark.parametrize("window", [(3, 1, 1), (7, 7, 1)])
 def test_a_convolution_with_one_pixel_streams_its_weights(window):
     layer = gpu_programs.product(1, 512, 512).replace(stencil=Stencil(window, window))
-    assert type(gpu.product_methods(Target(CARD), layer)[0]).__name__ == "MatrixVector"
+    assert type(methods_for(Target(CARD), layer)[0]).__name__ == "MatrixVector"
 
 
 @pytest.mark.sweep(sample=9)
@@ -204,11 +204,11 @@ def test_a_layer_has_at_most_three_defaults_over_all_sizes(card):
     stencils = None, Stencil((9, 9, 1), (3, 3, 1)), Stencil((9, 9, 1), (7, 7, 1))
     for (rows, columns, dtype), stencil in itertools.product(shapes, stencils):
         layers = (gpu_programs.product(3**n, rows, columns, dtype) for n in range(12))
-        defaults = {gpu.product_methods(target, x.replace(stencil=stencil))[0] for x in layers}
+        defaults = {methods_for(target, x.replace(stencil=stencil))[0] for x in layers}
         assert 1 <= len(defaults) <= 3
 
 
 def test_only_amd_and_nvidia_get_the_largest_register_tile():
     layer = gpu_programs.product(50_000, 1024, 512)
     cards = AMPERE, CARDS["gfx1030"], CARDS["dg2"], CARD
-    assert [gpu.product_methods(Target(c), layer)[0].item_columns for c in cards] == [8, 8, 4, 4]
+    assert [methods_for(Target(c), layer)[0].item_columns for c in cards] == [8, 8, 4, 4]

@@ -99,6 +99,11 @@ def test_it_is_cpp_too_and_versions_do_not_mix(compiled):
         (FREE, "--task classify", "--format nv12"),
         (FREE, "--provider-option tune=1", "only --provider-option"),
         ("(float[2, 2] x) => (float y) { [d] y = Det(x) }", "", "Det node 'd' needs it because"),
+        (
+            "(bool[9] x) => (int64[1, K] y) { [find] y = NonZero(x) }",
+            "",
+            "NonZero node 'find' has a size that depends on the data",
+        ),
         (small_models.CLASSIFIER, "--task classify --format rgb", "--softmax or --no-softmax"),
         (small_models.DETECTOR, "--task detect --format rgb", "which head this is"),
         (small_models.enlarger(), "--task image --format rgb --tile", "Pass --border"),

@@ -9,7 +9,7 @@ from numpy.testing import assert_allclose, assert_array_equal
 
 import clbridge as cb
 from clbridge.frames.format import planes_of
-from tests.support import frames, machine, small_models
+from tests.support import costs, frames, machine, small_models
 from tests.support.c_host import Host, Refused, frame_of, tool
 from tests.support.memory import buffer_of, contents, noise
 from tests.support.models import model, plain_run
@@ -286,3 +286,12 @@ def test_silero_keeps_its_state(queue, data, compiled):
             assert_allclose(host(inputs={"input": sound})["output"], expected["output"], atol=1e-4)
             state = expected["stateN"]
         host.call("reset")
+
+
+@pytest.mark.costly
+def test_a_long_sequence_repeats_one_step(queue, compiled):
+    source, feed = costs.lstm(40)
+    target = compiled(source, "--dim N=40")
+    assert target.with_suffix(".c").read_text().count("CLB_REPEAT") >= 1
+    ((name, expected),) = plain_run(source, feed).items()
+    assert_allclose(Host(queue, target)(inputs=feed)[name], expected, atol=1e-5)

@@ -14,7 +14,7 @@ import clbridge as cb
 from clbridge.cli import resnet
 from clbridge.compiler.expressions import Instruction
 from clbridge.compiler.layers import Product, Stencil, Window
-from clbridge.compiler.methods import gpu
+from clbridge.compiler.methods import gpu, methods_for
 from clbridge.compiler.methods.matrix_units import UnitTile
 from clbridge.compiler.methods.window import WindowMethod
 from clbridge.compiler.target import Target
@@ -25,7 +25,8 @@ from clbridge.opencl.operations import OnQueue
 from clbridge.opencl.replay import BoundPlan
 from clbridge.postprocess import levels
 from tests.compiler.test_models import MODELS, tokens
-from tests.support import machine
+from tests.compiler.test_operators import Case
+from tests.support import costs, machine
 from tests.support.cases import FILTERS
 from tests.support.graphs import Graph
 from tests.support.memory import buffer_of, tensor_of
@@ -99,14 +100,14 @@ def offered(dtypes="fd", cards=(CARD, AMPERE)):
     """Every portable method that the rules offer for products, and every one for windows."""
     lengths = (1, 5, 49, 5000, 50_000), (32, 1024, 2048), (16, 32, 64, 512)
     products = [
-        gpu.product_methods(Target(card), product(*size))
+        methods_for(Target(card), product(*size))
         for card, *size in itertools.product(cards, *lengths, dtypes)
     ]
     windows = []
     for side, taps, stride in itertools.product((8, 300), (2, 3, 15, 30), (1, 2)):
         x, stencil = _view(64, side, side, 1, 1), Stencil((side, side, 1), (taps, taps, 1))
         layer = Window(x, x, "weighted", stencil._replace(stride=(stride, stride, 1)))
-        windows.append(gpu.window_methods(Target(CARD), layer))
+        windows.append(methods_for(Target(CARD), layer))
     assert all(3 <= len(methods) <= 7 for methods in products + windows)
     return _distinct(products), _distinct(windows)
 
@@ -115,7 +116,7 @@ def unit_tiles(profile=AMPERE):
     """Every tile that the rules offer for the profile's matrix unit."""
     target = Target(profile, matrix_unit=profile.matrix_unit)
     sizes = itertools.product((49, 2000, 50_000), (64,), (16, 32, 64, 512))
-    methods = _distinct(gpu.product_methods(target, product(*size, "f2")) for size in sizes)
+    methods = _distinct(methods_for(target, product(*size, "f2")) for size in sizes)
     return [method for method in methods if isinstance(method, UnitTile)]
 
 
@@ -251,6 +252,16 @@ def _models(profile, **settings):
     return (compiled(*model, profile, **settings) for model in models().values())
 
 
+def _others(profile):
+    """The plans of the operators that have kernels of their own, and that no model above has."""
+    for case in costs.col2im(16, 8), costs.scatter(10**5, 10**6), costs.lstm(9):
+        yield compiled(*case, profile)
+    for operator, seed in itertools.product(("roi_align", "deform_conv"), (0, 1)):
+        case = Case(seed)
+        (y,) = getattr(case, operator)()
+        yield compiled(case.model({y: np.dtype("f")}), case.feeds, profile)
+
+
 def _on_unit(profile):
     """The plans of the models, and of every tile with each way of loading its inputs."""
     settings = {"profile": profile, "matrix_unit": profile.matrix_unit}
@@ -267,6 +278,7 @@ _PLANS = {
     "models with free sizes": lambda profile: itertools.chain(
         _models(profile, fixed=False), _models(profile, fixed=False, half=True)
     ),
+    "operators": _others,
     "tuning": _alternatives,
     "unit": _on_unit,
 }
@@ -279,7 +291,7 @@ _CALLS = {
 #: What the programs are collected for. Every card gets these.
 MODEL_USES = ("models", "models in half", "models with free sizes")
 DEFAULTS = (*MODEL_USES, *_CALLS)
-USES = (*DEFAULTS, "tuning")
+USES = (*DEFAULTS, "operators", "tuning")
 
 
 def collected(use, target):

@@ -1,5 +1,6 @@
 """Methods whose speed a test decides, and the clock that they advance."""
 
+import collections
 import dataclasses
 from typing import NamedTuple
 
@@ -12,7 +13,7 @@ from clbridge.compiler.tuning import timing
 from clbridge.opencl import replay
 from clbridge.plans.commands import LayerInfo
 
-_real_methods = all_methods.methods_for
+_real_methods = all_methods._offered
 
 
 @dataclasses.dataclass(frozen=True)
@@ -29,11 +30,11 @@ class Staged:
         if layer.matrix.steady:
             factor = {"wrong": 1.02, "rounding": 1 + 2e-5}.get(self.fault, 1)
             layer = layer.replace(matrix=g.derive(_scaled, layer.matrix, factor, self))
-        _real_methods(g.target, layer)[0].expand(g, layer)
+        next(_real_methods(g.target, layer)).expand(g, layer)
         g.layers[-1] = g.layers[-1].replace(method=self)
 
     def call(self, g, layer):
-        call = _real_methods(g.target, layer)[0].call(g, layer)
+        call = next(_real_methods(g.target, layer)).call(g, layer)
         if self.fault == "build" or (self.fault == "build inside" and layer.node):
             call.macros["for"] = 1
         return call
@@ -50,10 +51,8 @@ class Run(NamedTuple):
     in_model: bool
 
 
-class _Marked(LayerInfo):
-    """The layer of a launch whose method is staged."""
-
-    run: Run
+#: The layer of a launch whose method is staged.
+_Marked = collections.namedtuple("_Marked", [*LayerInfo._fields, "run"])
 
 
 class Stopwatch:
@@ -71,8 +70,8 @@ class Stopwatch:
             self.now += 0 if layer.node else self.build_seconds
             if method.fault != "idle":
                 real_record(launcher, number, layer, *arguments)
-                marked = _Marked(*commands[-1].layer)
-                marked.run = Run(method, layer.columns, layer.node is not None)
+                run = Run(method, layer.columns, layer.node is not None)
+                marked = _Marked(*commands[-1].layer, run)
                 commands[-1] = commands[-1]._replace(layer=marked)
             return None
 
@@ -88,7 +87,7 @@ class Stopwatch:
                 self.queues.add(queue.int_ptr)
             return real_launch(queue, command, *arguments)
 
-        monkeypatch.setattr(all_methods, "methods_for", lambda target, layer: self.methods)
+        monkeypatch.setattr(all_methods, "_offered", lambda target, layer: iter(self.methods))
         monkeypatch.setattr(launches._Launcher, "_record", record)
         monkeypatch.setattr(replay, "launch", launch)
         monkeypatch.setattr(timing, "clock", lambda: self.now)
