@@ -132,7 +132,11 @@ class Case(RandomGraph):
         w, biases = self.weight(levels(40, 72)), self.vector(72)
         scales = self.weight(0.01, "f"), self.weight(0.002, "f")
         zeros = self.weight(64, "u1"), self.weight(60, "u1")
+        tables = [self.weight(levels(*shape)) for shape in ((50, 8), (9, 8), (2, 8), (8,), (8,))]
+        ids = [self.input(self.noise.integers(0, n, (2, 7), "i4")) for n in (50, 2)]
+        embedding = *ids, *tables, "", *[scales[0]] * 5, *[zeros[0]] * 5
         return [
+            self.fused("QEmbedLayerNormalization", *embedding, outputs=2)[0],
             self.fused("MatMulIntegerToFloat", *integers),
             self.fused("DynamicQuantizeMatMul", x, b, scale, zero, bias),
             self.fused("QAttention", a, w, biases, *scales, "", *zeros, num_heads=2),

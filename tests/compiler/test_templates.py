@@ -1,5 +1,6 @@
 """Plans for new sizes that come from templates, against those that the planner makes itself."""
 
+import contextlib
 import itertools
 import random
 
@@ -8,12 +9,15 @@ import pytest
 
 from clbridge import symbolic
 from clbridge.compiler import graph, planner
+from clbridge.compiler.specialise import NeedsInputs
 from clbridge.compiler.stages import Compiler
 from clbridge.compiler.target import Target
 from clbridge.compiler.templates import Templates
+from clbridge.compiler.views import constant
 from clbridge.model.source import path_or_bytes
 from clbridge.plans.layout import new_layout
 from tests.compiler.test_models import free_sizes
+from tests.compiler.test_onnx_cases import all_cases, feeds
 from tests.support.graphs import RandomGraph
 from tests.support.models import model
 from tests.support.native import assert_as_onnx_runtime, native
@@ -46,8 +50,8 @@ def test_no_way_of_reading_a_size_goes_unnoticed(read):
     assert replay(7) is None
 
 
-def replayed(source, target, feeds):
-    """The share of the feeds that templates serve, each with the planner's own plan."""
+def replayed(source, target, runs):
+    """The share of the inputs that templates serve, each with the planner's own plan."""
     compiler, templates = Compiler(graph.load(path_or_bytes(source), None), target), Templates()
 
     def plan(inputs):
@@ -56,7 +60,7 @@ def replayed(source, target, feeds):
         return compiler.plan(stage, {})
 
     hits = 0
-    for feed in feeds:
+    for feed in runs:
         given = ({name: new_layout(x.shape, x.dtype) for name, x in feed.items()},)
         elements, expected = sum(x.size for x in feed.values()), plan(*given)
         if found := templates.replay(given, elements):
@@ -67,7 +71,7 @@ def replayed(source, target, feeds):
         else:
             kernels = tuple(launch.kernel for launch in expected[0].launches())
             templates.missed(plan, given, elements, expected, kernels)
-    return hits / len(feeds)
+    return hits / len(runs)
 
 
 @pytest.mark.sweep(sample=2)
@@ -77,8 +81,53 @@ def replayed(source, target, feeds):
     ["waifu2x_upconv7", "yunet_n_dynamic", pytest.param("minilm", marks=pytest.mark.network)],
 )
 def test_real_models(name, target):
-    path, feeds = free_sizes(name)
-    assert replayed(path, TARGETS[target], feeds[:100]) > 0.4
+    path, runs = free_sizes(name)
+    assert replayed(path, TARGETS[target], runs[:100]) > 0.4
+
+
+def check_other_sizes(source, feed, target):
+    """Where a trace passes its guards, it must agree with the planner. Gives how often it did."""
+    compiler = Compiler(graph.load(path_or_bytes(source), None), target)
+
+    def plan(inputs):
+        stage = compiler.graph(compiler.first, inputs, {})
+        return None if stage.left else (compiler.plan(stage, {}), stage.results)
+
+    def given(old=None, new=None, step=0):
+        """Small integers are known, as if they decided a shape."""
+        return {
+            name: constant(x + step * (x == old).astype(x.dtype))
+            if x.dtype == "i8" and x.size <= 8
+            else new_layout(tuple(new if n == old else n for n in x.shape), x.dtype)
+            for name, x in feed.items()
+        }
+
+    templates, hits = Templates(), 0
+    with contextlib.suppress(NeedsInputs):
+        for _ in range(2):
+            if result := plan(given()):
+                templates.missed(plan, (given(),), 1, result, None)
+    for old, step in itertools.product({n for x in feed.values() for n in x.shape}, (-1, 1, 14)):
+        if old + step >= 0 and (found := templates.replay((given(old, old + step, step),), 1)):
+            assert symbolic.alike(found, plan(given(old, old + step, step)))
+            hits += 1
+    return hits
+
+
+@pytest.mark.sweep
+@pytest.mark.costly
+@pytest.mark.parametrize(
+    "part", [0, *(pytest.param(n, marks=pytest.mark.long) for n in range(1, 8))]
+)
+def test_onnx_cases_at_other_sizes(part):
+    cases, hits = [case for case, _ in all_cases()[part::8]], 0
+    for case, target in zip(cases, itertools.cycle(TARGETS.values())):
+        try:
+            hits += check_other_sizes(case.model, feeds(case), target)
+        except Exception as error:
+            error.add_note(case.name)
+            raise
+    assert hits > len(cases)
 
 
 def u_net(g, x):

@@ -7,10 +7,11 @@ import numpy as np
 from clbridge.compiler.builder import Builder, Declined
 from clbridge.compiler.expressions import FLOAT32, FLOAT64, INT32, STORED
 from clbridge.compiler.graph import OnnxNode, dtype_of
-from clbridge.compiler.ops.convolution import convolve, window_of
+from clbridge.compiler.ops.convolution import convolve
 from clbridge.compiler.ops.elementwise import clip
 from clbridge.compiler.ops.products import matmul
 from clbridge.compiler.ops.reductions import per_channel, reduce
+from clbridge.compiler.ops.sliding import window_of
 from clbridge.compiler.rules import rule
 from clbridge.compiler.views import View
 from clbridge.plans.layout import DType

@@ -9,8 +9,9 @@ import numpy as np
 from clbridge.compiler.builder import Builder, Declined, computed
 from clbridge.compiler.graph import OnnxNode
 from clbridge.compiler.layers import GridSample, RoiAlign
-from clbridge.compiler.ops.convolution import Sliding, convolve, window_of
+from clbridge.compiler.ops.convolution import convolve
 from clbridge.compiler.ops.reductions import per_channel
+from clbridge.compiler.ops.sliding import Sliding, window_of
 from clbridge.compiler.rules import rule
 from clbridge.compiler.views import View, constant, counter
 

@@ -13,7 +13,7 @@ from clbridge.compiler.graph import OnnxNode
 from clbridge.compiler.ops.elementwise import swish
 from clbridge.compiler.ops.indexing import take
 from clbridge.compiler.ops.products import matmul
-from clbridge.compiler.ops.quantisation import scaled_product
+from clbridge.compiler.ops.quantisation import dequantize, scaled_product
 from clbridge.compiler.ops.reductions import normalise, reduce, scaled, standardised
 from clbridge.compiler.rules import rule
 from clbridge.compiler.views import View, counter, full
@@ -169,6 +169,18 @@ def embed_layer_normalisation(
     if mask:
         lengths = reduce(g, "sum", g.cast(g.map("equal", mask, 1), INT32), [1]).pick(1, 0)
     return [scaled(g, y, scale, shift, words.dtype), lengths, total]
+
+
+@rule("com.microsoft.QEmbedLayerNormalization")
+def quantised_embedding(
+    g: Builder, node: OnnxNode, ids: View, segment_ids: View | None, *inputs: View
+) -> list[View]:
+    words, positions, segments, scale, shift = (
+        levels and dequantize(g, node, levels, step, zero)
+        for levels, step, zero in zip(inputs[:5], inputs[6:11], inputs[11:], strict=True)
+    )
+    tables = words, positions, segments
+    return embed_layer_normalisation(g, node, ids, segment_ids, *tables, scale, shift, inputs[5])
 
 
 @rule("com.microsoft.GroupNorm", "com.microsoft.SkipGroupNorm")
