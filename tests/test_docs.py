@@ -4,6 +4,7 @@ The README's program and the first examples of each way in run as pasted. Any ot
 a small world that has the names which it takes for granted.
 """
 
+import importlib.util
 import json
 import re
 import shlex
@@ -16,6 +17,7 @@ import numpy as np
 import onnx
 import pyopencl as cl
 import pytest
+import tifffile
 from numpy.testing import assert_allclose
 from PIL import Image
 
@@ -44,6 +46,8 @@ RECURRENT = model(
 DEPTH = model(
     "(float[1, 3, 8, 8] x) => (float[1, 1, 8, 8] y) { y = ReduceL2 <axes = [1]> (x) }", 17
 )
+SEGMENTER = model("""(float[N, 1, D, H, W] x) => (float[N, 2, D, H, W] y) {
+    other = Neg(x)  y = Concat <axis = 1> (other, x) }""")
 #: The heading that ends each page's first example.
 OPENINGS = {"python.md": "## Pipelines", "command-line.md": "## `clbridge run`"}
 #: The first commands need these. The test data has the same networks under other names.
@@ -54,7 +58,7 @@ TRAINED = {
 #: What marks the blocks that have a test of their own.
 TESTED_APART = (
     "program.ramp", "cv2.UMat(", "@rule(", "PixelFormat(", "HEADS[", "clip.nv12",
-    "ORT_ENABLE_EXTENDED", "optimize_model",
+    "ORT_ENABLE_EXTENDED", "optimize_model", "pyclesperanto",
 )  # fmt: skip
 
 
@@ -114,6 +118,7 @@ def briefly(words):
 def folder(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     onnx.save(DETECTOR, "model.onnx")
+    onnx.save(SEGMENTER, "unet.onnx")
     config = {"image_processor_type": "ViTImageProcessor"}
     Path("preprocessor_config.json").write_text(json.dumps(config))
 
@@ -295,6 +300,20 @@ def test_opencvs_umat(tmp_path):
     assert_allclose(np.load(tmp_path / "x.npy")[0].transpose(1, 2, 0) * 255, expected, atol=2)
 
 
+@pytest.mark.sweep
+@pytest.mark.any_system
+@pytest.mark.local_driver
+def test_pyclesperanto(folder):
+    machine.need("pyclesperanto", importlib.util.find_spec("pyclesperanto"), "it is not installed")
+    machine.need("pyclesperanto", drivers.system_platforms(), "it needs a system driver")
+    stack = np.zeros((40, 70, 70), "u2")
+    stack[5:9, 5:9, 5:9] = stack[30:34, 60:64, 60:64] = 1000
+    np.save("stack.npy", stack)
+    code = "import numpy as np, clbridge as cb\nstack = np.load('stack.npy')\n"
+    done = machine.python("-c", f"{code}{block('pyclesperanto')}print(labels.get().max())")
+    assert done.stdout.split() == ["2"], done.stderr
+
+
 @pytest.mark.sweep(sample=2)
 @pytest.mark.parametrize(
     "code", [p for p in blocks("sh") if commands_in(p.values[0]) and "README" not in p.id]
@@ -305,6 +324,9 @@ def test_commands(command, no_children, folder, code, request):
         Image.new("RGB", (64, 48)).save(name)
     Path("labels.txt").write_text("thing\n" * 80)
     onnx.save(DEPTH, "depth.onnx")
+    cells = np.arange(9 * 20 * 24, dtype="u2").reshape(9, 20, 24)
+    tifffile.imwrite("cells.tif", cells, imagej=True, metadata={"axes": "ZYX"})
+    np.save("cells.npy", cells)
     named = onnx.load("model.onnx")
     in_pixels = onnx.numpy_helper.from_array(np.float32([300] * 4 + [1] * 80)[:, None], "sizes")
     named.graph.initializer.append(in_pixels)
