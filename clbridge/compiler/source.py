@@ -28,6 +28,7 @@ from clbridge.symbolic import opaque
 # A bool is a byte in a handwritten kernel, but an int in an expression, like a comparison.
 _COMPUTED = STORED | {FLOAT16: "float"}
 _IN_EXPRESSION = _COMPUTED | {BOOL: "int"}
+_ONE_IF = "select((integer)0, (integer)1, {})"
 _FIELDS = ("data", "offset", "strides")
 
 
@@ -49,7 +50,7 @@ def _operation(op: str, dtype: DType, types: list[DType], names: list[str]) -> s
         value = f"as_{STORED[dtype]}({bits})"
         return f"{value} != 0" if dtype == BOOL else value
     if op in CASTS:
-        value = f"({names[0]} ? (integer)1 : (integer)0)" if last == BOOL else names[0]
+        value = _ONE_IF.format(names[0]) if last == BOOL else names[0]
         if dtype == BOOL:
             return f"{value} != 0" if last.kind == "f" else f"{_widened(value, last)} != 0"
         if last.kind == "f" and dtype.kind != "f" and dtype.itemsize < 4:
@@ -99,7 +100,7 @@ def _function(name: str, code: Code, operands: dict[str, DType], numbers: Iterat
         body.append(f"    const WIDE({_IN_EXPRESSION[dtype]}) v{place} = {text};")
     result = f"v{len(code) - 1}"
     if code[-1][1] == BOOL:
-        result = f"WIDE(convert_uchar)({result} ? (integer)1 : (integer)0)"
+        result = f"WIDE(convert_uchar)({_ONE_IF.format(result)})"
     parameters = "VECTOR(VALUE) value, int i, Place place, int count, FUSED_PARAMETERS"
     head = f"INLINE WIDE({_COMPUTED[code[-1][1]]}) {name}({parameters})"
     return "\n".join([head, "{", *body, f"    return {result};", "}"])

@@ -76,8 +76,10 @@ KERNEL void slide_planes(TENSOR(x), TENSOR(w), int tap_stride, int4 size, int4 w
         }
 #if MODE == MEAN
         integer taps = 0;
-        for (int kx = 0; kx < window.x; kx++)
-            taps -= columns + kx * dilation.x >= low.x & columns + kx * dilation.x < high.x;
+        for (int kx = 0; kx < window.x; kx++) {
+            const integer column = columns + kx * dilation.x;
+            taps += select((integer)0, (integer)1, column >= low.x & column < high.x);
+        }
         result /= to_values(max(taps * (TAPS(y, corner.y) * TAPS(z, corner.z)), (integer)1));
 #endif
         FINISH(result, i, at, count);

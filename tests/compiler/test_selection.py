@@ -35,7 +35,8 @@ def test_nonzero(queue, kernels, poisoned_arena, kind, dtype):
     largest = (3, 9, 31) if machine.SIMULATED else (7, 130, 171)
     for shape, share in (((1, 2, 3), 0.5), (largest, 0.3), ((2, 16, 8), 1), ((2, 16, 8), 0)):
         x = (np.where(noise.random(shape) < share, np.nan, -0.0)).astype(dtype)
-        assert_array_equal(run(session, queue, {"x": x})["y"].get(), np.nonzero(x))
+        stored = (255 * x.view("u1")).view("?") if dtype == "?" else x  # As a mask often has it.
+        assert_array_equal(run(session, queue, {"x": stored})["y"].get(), np.nonzero(x))
     assert session.run(np.zeros((2, 0, 3), dtype))["y"].shape == (3, 0)
 
 

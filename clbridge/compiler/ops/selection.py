@@ -25,6 +25,7 @@ def _select(g: Builder, flags: View, finish: Callable[..., View], *carried: View
     if flags.known or not flags.size:
         return finish(g, constant(np.flatnonzero(g.value(flags)), INT32), *carried)
     blocks = ceil_div(flags.size, Compaction.BLOCK)
+    flags = g.copy(flags)  # It makes each true a 1, whatever byte the caller's memory has for it.
     flags = g.pad(g.reshape(flags, (flags.size,)), [0], [-flags.size % Compaction.BLOCK])
     flags = flags.split(0, blocks, Compaction.BLOCK)
     ends = scan(g, "sum", reduce(g, "sum", flags, [1], dtype=INT32).pick(1, 0))
