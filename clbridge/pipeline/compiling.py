@@ -156,7 +156,7 @@ def _in_tiles(
     if y.ndim not in (3, 4) or y.shape[0] != x.shape[0]:
         raise ValueError(f"The model must give a picture for each tile, but gives {list(y.shape)}.")
     grid = TileOptions(spec, **options).grid(y.shape, y.dtype)
-    down, across = axes = grid.over(source.upright_size[::-1])
+    down, across = grid.over(source.upright_size[::-1])
     size = named("result_width", across.result_length), named("result_height", down.result_length)
     too_large = f"Its result would have over {MAX_SIDE:,} pixels a side. Cut it into parts."
     steps.limits += [(side > MAX_SIDE, too_large) for side in size]
@@ -171,7 +171,7 @@ def _in_tiles(
             column, row = named("column", tile % columns), named("row", tile // columns)
             corner = across.start(column) - across.border, down.start(row) - down.border
             steps.put(corners, 2 * item, corner)
-            *place, above, below = place_of(0, axes, (row, column))
+            *place, above, below = place_of(0, (down.place(row), across.place(column)))
             # A tile that only fills the batch is stitched nowhere.
             steps.put(places, 7 * item, (*place, where(index < count, above, _NOWHERE), below))
         cut(x, corners)

@@ -225,6 +225,10 @@ class Tiler:
         y = session.empty(session.outputs[0].name, batch.output_shape)
         return x, y, *(empty(self._queue, (self._batch_size, n), _INT32) for n in columns)
 
+    def _corner(self, item: int, start: Shape) -> list[int]:
+        """A row of "corners". A frame's has x and y, and a tensor's has x, y, z and the item."""
+        return [*start[::-1]] if self._spec else [*(*start[::-1], 0, 0)[:3], item]
+
     def _run(self, given: _Input, out: Any, wait_for: queues.WaitFor) -> Tensor:
         queue, most, grid = self._queue, self._batch_size, given.batch.grid
         axes = grid.over(given.lengths)
@@ -241,15 +245,18 @@ class Tiler:
             memory = self._new_memory(given.batch)
         x, y, corners, places = memory
 
-        def corner_of(item: int, *tile: int) -> list[int]:
-            starts = [axis.start(i) - axis.border for axis, i in zip(axes, tile, strict=True)][::-1]
-            return starts if self._spec else [*(*starts, 0, 0)[:3], item]
-
-        tiles = itertools.product(range(given.items), *(range(axis.tiles) for axis in axes))
+        # Each tile has its item, where it starts along each axis, and its place along each.
+        starts = [[axis.start(i) - axis.border for i in range(axis.tiles)] for axis in axes]
+        spans = [[axis.place(i) for i in range(axis.tiles)] for axis in axes]
+        tiles = (
+            (item, *tile)
+            for item in range(given.items)
+            for tile in zip(itertools.product(*starts), itertools.product(*spans), strict=True)
+        )
         while batch := list(itertools.islice(tiles, most)):
             # If the model's batch size is fixed, the last tile is repeated to fill the batch.
             used, n = len(batch), most if self._fixed_batch else len(batch)
-            rows = [corner_of(*tile) for tile in batch + batch[-1:] * (n - used)]
+            rows = [self._corner(item, start) for item, start, _ in batch + batch[-1:] * (n - used)]
             corners[:n].set(np.array(rows, _INT32), async_=True)
             operands = given.operands | {"corners": corners[:n], "tiles": x[:n], "out": out}
             execute("cut tiles", queue, operands, wait_for, *given.cutting)
@@ -258,7 +265,7 @@ class Tiler:
             part = None if n < most and tensor_layout(y).storage.shared else y[:n]
             (results,) = self._session.run(x[:n], out=part, is_blocking=False).values()
 
-            rows = [place_of(item, axes, tile) for item, *tile in batch]
+            rows = [place_of(item, place) for item, _, place in batch]
             places[:used].set(np.array(rows, _INT32), async_=True)
             operands = {
                 "tiles": y if part is not None else results,

@@ -2,12 +2,12 @@
 
 from __future__ import annotations
 
+import itertools
 from collections.abc import Sequence
 from typing import Literal, TypeAlias
 
 import numpy as np
 
-from clbridge.frames.tiles import TileAxis
 from clbridge.plans.layout import Shape, check_kernel_access
 from clbridge.plans.recorder import Recorder
 from clbridge.plans.strided import plan_copy, row_grid
@@ -19,10 +19,9 @@ BLENDABLE = tuple(map(np.dtype, ("float32", "float16", "uint8")))
 Channels: TypeAlias = Literal["first", "last", "none"]
 
 
-def place_of(item: int, axes: Sequence[TileAxis], tile: Sequence[int]) -> list[int]:
-    """A row of "places", for the tile that has these indices along the axes."""
-    places = [axis.place(index) for axis, index in zip(axes, tile, strict=True)]
-    return [item, *(number for place in reversed(places) for number in place)]
+def place_of(item: int, spans: Sequence[Sequence[int]]) -> list[int]:
+    """A row of "places", from the tile's ``TileAxis.place`` along each axis."""
+    return [item, *itertools.chain(*reversed(spans))]
 
 
 def plan_stitch(

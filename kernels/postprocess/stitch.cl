@@ -78,8 +78,8 @@ kernel void stitch(INPUT(tile), int4 tile_size, OUTPUT(out), int4 size, int dept
     if (y < first_pixel(down) || y >= end_pixel(down, size.y) || z < first_pixel(deep)
         || z >= end_pixel(deep, size.z))
         return;
-    global const bits *from =
-        FIRST(const bits, tile) + ((long)slice * tile_size.y + y - down.corner) * tile_size.x * depth;
+    const long tile_row = (long)slice * tile_size.y + y - down.corner;
+    global const bits *from = FIRST(const bits, tile) + tile_row * tile_size.x * depth;
     const long row = (((long)place[0] * tile_size.w + plane) * size.z + z) * size.y + y;
     global bits *to = FIRST(bits, out) + (row * size.x + across.corner) * depth;
 
