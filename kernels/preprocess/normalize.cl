@@ -56,8 +56,8 @@ kernel void normalize_small(OUTPUT(out), GROUPS, long groups, int percentiles, l
         bisect(&w, position_of(quantiles.y, all).rank, keys + 2);
         s = stretched(keys, quantiles, all);
     } else {
-        s = centred(s, sums_of(&w, s), all);
-        s = standardised(s, sums_of(&w, s), all);
+        centre(&s, sums_of(&w, s), all);
+        standardise(&s, sums_of(&w, s), all);
     }
     write_scaled(&w, FIRST(uchar, out) + offset_of(group, kept_shape, kept_to), s, missing);
 }
@@ -133,10 +133,15 @@ kernel void sum_parts(global sums *totals, global const state *states, PARTS)
 kernel void apply_sums(STATES, global const sums *totals, int last)
 {
     OPEN_STATE;
+    scaling scale = {s->scale.origin, s->scale.unit, 0, 1};
     sums total = {0, 0}, lost = {0, 0};
     for (int part = 0; part < parts; part++)
         add_sums(&total, totals[group * parts + part], &lost);
-    s->scale = last ? standardised(s->scale, total, s->all) : centred(s->scale, total, s->all);
+    if (last)
+        standardise(&scale, total, s->all);
+    else
+        centre(&scale, total, s->all);
+    s->scale = scale;
 }
 
 #define BINS (1 << DIGIT)

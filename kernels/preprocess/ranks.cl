@@ -75,10 +75,7 @@ INLINE amount difference(number a, number b, amount unit)
 // `by` is not negative.
 INLINE number moved(number a, amount by, amount unit)
 {
-#if BYTES == 8
-    return add_sat(a, convert_ulong_sat(rint(by / unit)));
-#else
-    return add_sat(a, convert_uint_sat(rint(by / unit)));
-#endif
+    const key step = fmin(by / unit + 0.5f, 0x1.fffffep0f * SIGN);
+    return add_sat(a, step);
 }
 #endif

@@ -151,21 +151,19 @@ INLINE sums sums_of(const walk *w, scaling s)
 }
 
 // The first sums bring the origin close to the mean, so that little cancels in the second ones.
-INLINE scaling centred(scaling s, sums total, survey all)
+INLINE void centre(scaling *s, sums total, survey all)
 {
     if (all.finite)
-        s.origin = moved(s.origin, total.plain / all.finite, s.unit);
-    return s;
+        s->origin = moved(s->origin, total.plain / all.finite, s->unit);
 }
 
-INLINE scaling standardised(scaling s, sums total, survey all)
+INLINE void standardise(scaling *s, sums total, survey all)
 {
     if (all.finite) {
-        s.shift = total.plain / all.finite;
-        const amount variance = total.squares / all.finite - s.shift * s.shift;
-        s.span = variance > 0 ? sqrt(variance) : 1;
+        s->shift = total.plain / all.finite;
+        const amount variance = total.squares / all.finite - s->shift * s->shift;
+        s->span = variance > 0 ? sqrt(variance) : 1;
     }
-    return s;
 }
 
 // A percentile lies `past` the element of some rank, in units of 2^-64 of the way to the next.

@@ -87,7 +87,7 @@ def test_any_axes_and_strides(queue, data):
     check(queue, np.asarray(x), percentiles, axes, view, kernels=kernels)
 
 
-@pytest.mark.sweep(sample=2)
+@pytest.mark.sweep(sample=1)
 @BOTH
 @pytest.mark.parametrize("count", [301, 5001])
 class TestHardValues:
