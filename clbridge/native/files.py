@@ -11,8 +11,9 @@ from collections.abc import Mapping, Sequence
 from pathlib import Path
 
 from clbridge.files import replacing
+from clbridge.native.pools import Weights
 from clbridge.native.steps import FramePort, Steps
-from clbridge.native.tables import Tables, Weights
+from clbridge.native.tables import Tables
 from clbridge.native.text import comment
 
 _BANNER = "/* Written by `clbridge compile`. Do not edit it: run that command again. */\n"
