@@ -140,6 +140,11 @@ class _Trace:
         #: By ``id``: each object that has been spelt, its name, and whether it holds a stand-in.
         self._spelt: dict[int, tuple[Any, str, bool]] = {}
 
+    def clear(self) -> None:
+        """Free what is recorded. A cache may keep a size alive, and may even compare it later."""
+        for held in self._lines, self._sizes, self._table, self._spelt:
+            held.clear()
+
     def guard(self, condition: str) -> None:
         self._lines[f"if not ({condition}): return None"] = ""
 
@@ -310,4 +315,4 @@ def traced(function: Callable[..., _T], *arguments: Any) -> Callable[..., _T | N
         return trace.finish(function(*trace.lift("given", arguments)))
     finally:
         _active.reset(token)
-        vars(trace).clear()  # A cache may keep one of its sizes, and so keep it alive.
+        trace.clear()

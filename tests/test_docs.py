@@ -308,8 +308,8 @@ def test_pyclesperanto(folder):
     machine.need("pyclesperanto", drivers.system_platforms(), "it needs a system driver")
     stack = np.zeros((40, 70, 70), "u2")
     stack[5:9, 5:9, 5:9] = stack[30:34, 60:64, 60:64] = 1000
-    np.save("stack.npy", stack)
-    code = "import numpy as np, clbridge as cb\nstack = np.load('stack.npy')\n"
+    tifffile.imwrite("stack.tif", stack)
+    code = "import clbridge as cb\n"
     done = machine.python("-c", f"{code}{block('pyclesperanto')}print(labels.get().max())")
     assert done.stdout.split() == ["2"], done.stderr
 

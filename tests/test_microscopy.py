@@ -106,3 +106,20 @@ print(np.unique(cb.from_dlpack(queue, theirs).get()))
 @pytest.mark.sweep
 def test_waiting_in_each_direction():
     assert run("-c", WAITING).split() == ["[30.]", "[5.]", "[7.]", "[29.]"]
+
+
+MASKS = """
+import numpy as np, pytest, pyclesperanto as cle, clbridge as cb
+
+theirs = cle.push(np.arange(192, dtype="f").reshape(4, 6, 8))
+x = cb.from_dlpack(cb.queue_for(theirs), theirs)
+mask = cb.binary_mask(x[None, None], 100).view("uint8")
+with pytest.raises(BufferError, match="at most three axes"):
+    cle.from_dlpack(mask[0])
+print(cle.from_dlpack(mask[0, 0]).get().sum(), cle.from_dlpack(x[1].copy()).get().min())
+"""
+
+
+@pytest.mark.sweep
+def test_a_mask_and_a_part_of_a_tensor():
+    assert run("-c", MASKS).split() == ["91", "48.0"]

@@ -74,15 +74,13 @@ def add(parser: argparse.ArgumentParser, tiled: Sequence[str]) -> None:
     ).add_argument
     add("--tile", action="store_true", help="run the model over the whole picture, in tiles")
     add(
-        "--overlap",
-        type=_overlap,
-        metavar="N",
-        help="pixels of context around a tile, or for a stack WxHxD (default: 16)",
-    )
+        "--overlap", type=_lengths, metavar="N",
+        help="pixels of context around a tile (default: 16, or less for a small tile)",
+    )  # fmt: skip
     add(
-        "--border", type=int, metavar="N",
+        "--border", type=_lengths, metavar="N",
         help="the pixels that the model trims from each side, with or without --tile "
-        "(default: found from its output)",
+        "(default: for a picture, found from its output)",
     )  # fmt: skip
     add("--blend", choices=("crop", "feather"), help="how tiles are joined (default: crop)")
 
@@ -96,7 +94,7 @@ def _output_range(text: str) -> str | list[float]:
     return ends
 
 
-def _overlap(text: str) -> int | tuple[int, ...]:
+def _lengths(text: str) -> int | tuple[int, ...]:
     lengths = spec_flags.extent(text)
     return lengths if lengths[1:] else lengths[0]
 

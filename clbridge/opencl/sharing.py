@@ -90,6 +90,12 @@ def capsule_of(
             "PyTorch cannot use OpenCL memory. Pass it tensor.get(), or the view that "
             "tensor.map() gives."
         )
+    # pyclesperanto accepts four axes, and crashes when it frees the array.
+    if consumer.startswith("pyclesperanto.") and given.ndim > 3:
+        raise BufferError(
+            f"pyclesperanto takes at most three axes, but the tensor is {list(given.shape)}. Pick "
+            "one item and one channel, as in tensor[0, 0]."
+        )
     uneven = any(stride % given.dtype.itemsize for stride in given.strides)
     if uneven and copy is False:
         raise BufferError(

@@ -18,6 +18,7 @@ from clbridge.preprocess.spec import PreprocessSpec
 
 _OVERLAP = 16
 _MAX_DENOMINATOR = 256
+CHANNELS_LAST = "If the model takes its channels last, add a Transpose to its input."
 
 
 class TileGrid(NamedTuple):
@@ -146,10 +147,14 @@ class TileOptions:
     def _cure(self, size: Shape) -> str:
         for scale, border in trimmings(self.tile, size):
             return f"That fits {scale=} and {border=}."
-        lost = np.subtract(self.tile, size)
-        if not self._frames and (lost >= 0).all() and not (lost % 2).any():
-            return f"That fits scale=1 and border={_option((lost // 2).tolist())}."
-        return "Pass the scale, and the border that the model trims from each side."
+        cure = "Pass the scale, and the border that the model trims from each side."
+        if self._frames:
+            return cure
+        axes = (next(trimmings((a,), (b,)), (0, 0)) for a, b in zip(self.tile, size, strict=True))
+        scales, borders = zip(*axes, strict=True)
+        if all(scales) and any(borders):
+            return f"That fits scale={_option(scales)} and border={_option(borders)}."
+        return f"{cure} {CHANNELS_LAST}"
 
 
 def _option(values: Sequence[object]) -> str:

@@ -19,7 +19,7 @@ from clbridge.opencl import executor, queues
 from clbridge.opencl.operations import execute
 from clbridge.opencl.tensor import Tensor, empty, tensor_layout
 from clbridge.opencl.wrapping import Source, as_tensor, from_dlpack, svm_behind
-from clbridge.pipeline.tile_grid import TileGrid, TileOptions
+from clbridge.pipeline.tile_grid import CHANNELS_LAST, TileGrid, TileOptions
 from clbridge.plans.layout import Shape
 from clbridge.plans.planes import by_part
 from clbridge.postprocess.stitch import place_of, plan_stitch
@@ -197,8 +197,8 @@ class Tiler:
             axes = ", ".join(("D", "H", "W")[-len(tile) :])
             raise ValueError(
                 f"source must have shape [N, C, {axes}], got {list(x.shape)}. Add a batch or a "
-                "channel axis with None, as in x[None, None]. Give a plain buffer a shape with "
-                "clbridge.wrap."
+                "channel axis with None, as in clbridge.from_dlpack(queue, x)[None, None]. Give a "
+                "plain buffer a shape with clbridge.wrap."
             )
         if not x.size:
             raise ValueError(f"source has shape {list(x.shape)}, so there is nothing to tile")
@@ -292,7 +292,14 @@ def _trial_run(session: Session, shape: Shape) -> Tensor:
     raise_faults(session)
     x = session.empty(session.inputs[0].name, shape)
     x.set(np.zeros(shape, x.dtype), async_=True)
-    (y,) = session.run(x, is_blocking=False).values()
+    try:
+        (y,) = session.run(x, is_blocking=False).values()
+    except (BridgeError, ValueError) as error:
+        if fixed((session.inputs[0].shape or (None, None))[1:]):
+            raise
+        raise type(error)(
+            f"{error} If the model downsamples, a tile's sides must be multiples of its stride."
+        ) from error
     with contextlib.suppress(BridgeError):  # Blank tiles need not be a valid input.
         raise_faults(session)
     if x.ndim - y.ndim not in (0, 1) or not y.size or len(y) != len(x):
@@ -356,6 +363,7 @@ def _checked_tile(info: TensorInfo, tile: Any) -> Shape:
     if not 1 <= len(sides) <= 3 or not admits(declared, sides):
         raise ValueError(
             f"tile={sides} does not fit the model, which takes {info}. Pass a length for each of "
-            "the one to three axes after the batch and the channels, in that order."
+            "the one to three axes after the batch and the channels, in that order. "
+            f"{CHANNELS_LAST}"
         )
     return sides

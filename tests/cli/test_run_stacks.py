@@ -187,6 +187,14 @@ def test_pages_that_run_through_slices_and_channels(run):
     assert_allclose(found.swapaxes(0, 1), expected(FULL[:1].swapaxes(1, 2), 2)[0], atol=1e-4)
 
 
+def test_pages_whose_channels_nothing_counts(attempt):
+    tifffile.imwrite("a.tif", FULL[0].reshape(-1, 20, 24), metadata=None)
+    for flags in [], ["--pick-channels=0"]:
+        status, _, error = attempt(network(3, 1, 1), "a.tif", "raw", "--axes=ZCYX", *flags)
+        assert status == 1
+        assert "does not say how many channels" in error
+
+
 def test_picking_channels(run):
     found, axes = run(network(3, 1, 1), save(FULL, "TZCYX"), "raw", "--pick-channels=1")
     assert axes == "TZYX"
@@ -310,6 +318,15 @@ def test_a_model_that_trims_a_border(attempt, run):
     assert "--border N" in attempt(used, source, "segment")[2]
     assert_array_equal(run(used, source, "image")[0], VOLUME[2:-2, 2:-2, 2:-2])
     assert_array_equal(run(used, source, "image", "--tile", "--border=2")[0], VOLUME)
+
+
+def test_a_border_for_each_axis(attempt, run):
+    used = model("""(float[1, 1, D, H, W] x) => (float[1, 1, D, B, C] y)
+        <int64[2] start = {2, 1}, int64[2] stop = {-2, -1}, int64[2] axes = {3, 4}> {
+        y = Slice(x, start, stop, axes) }""")
+    given = used, save(VOLUME, "ZYX"), "image", "--tile", "--size=16x16x8"
+    assert "--border 1x2x0" in attempt(*given)[2]
+    assert_array_equal(run(*given, "--border=1x2x0")[0], VOLUME)
 
 
 @pytest.mark.parametrize(

@@ -1,7 +1,9 @@
 """Plans for new sizes that come from templates, against those that the planner makes itself."""
 
 import contextlib
+import functools
 import itertools
+import operator
 import random
 
 import numpy as np
@@ -48,6 +50,13 @@ def test_no_way_of_reading_a_size_goes_unnoticed(read):
     replay = symbolic.traced(lambda n: [read(n + 1)], 5)
     assert symbolic.alike(replay(5), [read(6)])
     assert replay(7) is None
+
+
+def test_a_cache_may_keep_the_sizes_of_a_finished_trace():
+    """-1 and -2 have one hash, so the cache compares the two keys when it drops the first."""
+    scaled = functools.lru_cache(2)(operator.mul)
+    symbolic.traced(lambda n, m: [scaled(n, -1), scaled(m, -2), scaled(n, -1)], 5, 5)
+    assert [scaled(n, 2) for n in range(3)] == [0, 2, 4]
 
 
 def replayed(source, target, runs):

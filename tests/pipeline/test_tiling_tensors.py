@@ -156,12 +156,22 @@ def test_its_extra_memory_is_one_batch(queue, monkeypatch):
         (unary("Identity", "float[N, 1, 4, 8]"), {"tile": (8, 4)}, "does not fit the model"),
         (convolutional(3, pads=[1, 0, 0]), {"tile": 12}, r"scale=1 and border=\(0, 2, 2\)"),
         (convolutional(1, pads=[0]), {"tile": 20}, "scale=1 and border=2"),
+        (unary("Identity", "float[N, 8, 8, 2]"), {"tile": (8, 8)}, "takes its channels last"),
     ],
     ids=lambda value: value if isinstance(value, str) else "",
 )
 def test_bad_settings(queue, network, options, message):
     with pytest.raises((ValueError, TypeError), match=message):
         cb.Tiler(cb.Session(queue, network), **options)
+
+
+@pytest.mark.parametrize("provider", ["cpu", "opencl"])
+def test_a_tile_that_is_no_multiple_of_the_stride(queue, provider):
+    network = model("""(float[N, 1, W] x) => (float[N, 1, W] y) <float[3] twice = {1, 1, 2}> {
+        low = MaxPool <kernel_shape = [2], strides = [2]> (x)
+        up = Resize(low, , twice)  y = Add(x, up) }""")
+    with pytest.raises((ValueError, cb.BridgeError), match="multiples of its stride"):
+        cb.Tiler(cb.Session(queue, network, provider=provider), tile=9)
 
 
 def test_bad_calls_leave_it_usable(queue):

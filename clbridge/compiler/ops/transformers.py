@@ -63,6 +63,8 @@ def _attend(
         bias = g.plus(penalty, bias)
     scores = g.plus(scores, bias)
     if node.get("unidirectional") and queries > 1:
+        if queries < keys:
+            raise Declined("it is causal with more keys than queries, which has no agreed meaning")
         earlier = g.map("at_most", counter((queries, keys), 1), counter((queries, keys), 0))
         scores = g.map("where", earlier, scores, float("-inf"))
     y = matmul(g, g.cast(normalise(g, "softmax", scores, [3]), q.dtype), v)

@@ -27,7 +27,15 @@ def describe(stack: Stack) -> str:
 def with_axes(stack: Stack, axes: str, channels: int | None) -> Stack:
     """Apply ``--axes``. Pages that run through slices and ``channels`` become two axes."""
     array, pages = stack.array, stack.axes == f"{UNKNOWN}YX"
-    if pages and channels and len(axes) == 4 and "C" in axes[:2] and not len(array) % channels:
+    if pages and len(axes) == 4 and "C" in axes[:2]:
+        # With one channel, the pages of all the file's channels would pass for slices.
+        if channels is None or channels == 1 or len(array) % channels:
+            raise ValueError(
+                f"it is {describe(stack)}, and does not say how many channels its pages run "
+                "through. Only a model that takes all of several channels can tell. Save it with "
+                "its axes, as an ImageJ hyperstack or a .npy file. If it has one channel, pass "
+                f"--axes {axes.replace('C', '')}"
+            )
         lengths = [channels if axis == "C" else -1 for axis in axes[:2]]
         array = array.reshape(*lengths, *array.shape[1:])
     if len(axes) != array.ndim:

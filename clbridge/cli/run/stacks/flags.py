@@ -35,7 +35,9 @@ def _normalization(text: str) -> str | list[float]:
 
 def add(parser: argparse.ArgumentParser) -> None:
     add = parser.add_argument_group(
-        "stacks", "For TIFF and .npy files with slices, time points or any number of channels."
+        "stacks",
+        "For TIFF and .npy files with slices, time points or any number of channels. For these, "
+        "--size, --overlap and --border may be WxHxD, and the border is 0 unless you pass it.",
     ).add_argument
     add(
         "--axes",
@@ -81,7 +83,7 @@ def check(options: argparse.Namespace, model: ModelInput | None) -> None:
         raise ValueError("--nan must be a finite number, such as 0.")
     if min(options.extent or [1]) < 1 or (options.pad_multiple or 1) < 1:
         raise ValueError("--size and --pad-multiple must be at least 1.")
-    for name in ("extent", "overlap"):
+    for name in ("extent", "overlap", "border"):
         lengths, rank = getattr(options, name), len(model.space) if model else 2
         if isinstance(lengths, tuple) and len(lengths) not in (1, rank):
             flag, form = name.replace("extent", "size"), ("N", "WxH", "WxHxD")[rank - 1]

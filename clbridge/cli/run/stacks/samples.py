@@ -90,11 +90,12 @@ class AsTensors:
         """Along a free axis that is shorter than a tile, the tile shrinks if the model allows."""
         options, rank = self._options, len(space)
         tile = np.array([n or usual for n, usual in zip(self.size(), _TILES[rank], strict=True)])
-        border, overlap = options.border or 0, options.overlap
-        overlap = overlap[::-1] if isinstance(overlap, tuple) else overlap
+        border, overlap = (
+            n[::-1] if isinstance(n, tuple) else n for n in (options.border or 0, options.overlap)
+        )
         blend: Any = options.blend or "crop"
         make = functools.partial(cb.Tiler, self._for_tiles(), border=border)
-        whole = np.add(space, 2 * border)
+        whole = np.add(space, np.multiply(2, border))
         if (short := (whole < tile) & [n is None for n in self._model.lengths]).any():
             # The model may need a multiple of its stride. Then the tiler mirrors the sample.
             with contextlib.suppress(ValueError, cb.BridgeError):

@@ -18,6 +18,12 @@ class Image(Report):
         name: name for name in ("output_range", "tile", "border", "overlap", "blend")
     }
 
+    def task_options(self) -> dict[str, Any]:
+        given = super().task_options()
+        if self._options.tile and isinstance(self._options.border, tuple):
+            del given["border"]  # It is for a stack, whose tiler reads the flag itself.
+        return given
+
     def __call__(self, result: cb.Tensor, frame: InputFrame) -> Result:
         picture = result.get()[0]
         if (photo := frame.photo) is not None and photo.shape == (*picture.shape[:2], 4):
