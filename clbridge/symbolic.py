@@ -113,6 +113,9 @@ class Size(_StandIn):
     def __divmod__(self, other: Any) -> Any:
         return self // other, self % other
 
+    def __rdivmod__(self, other: Any) -> Any:
+        return other // self, other % self
+
     def __bool__(self) -> bool:
         return bool(self != 0)
 

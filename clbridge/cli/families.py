@@ -52,8 +52,9 @@ FAMILIES = {
         => (float[2, 21, 19] Attention) {
         scores = MatMul(q, k)  shares = Softmax(scores)  Attention = MatMul(shares, v) }""",
     "reduce": """(float[7, 301] x) => (float[7, 1] ReduceMean, float[1, 301] ReduceMax,
-        float[7, 301] Softmax, float[7, 301] CumSum) <int64 axis = {1}> {
-        ReduceMean = ReduceMean<axes = [1]>(x)  ReduceMax = ReduceMax<axes = [0]>(x)
+        float[7, 301] Softmax, float[7, 301] CumSum)
+        <int64 axis = {1}, int64[1] across = {1}, int64[1] down = {0}> {
+        ReduceMean = ReduceMean(x, across)  ReduceMax = ReduceMax(x, down)
         Softmax = Softmax(x)  CumSum = CumSum(x, axis) }""",
     "indexing": """(float[23, 19] x, int64[7, 1] rows, float[7, 19] updates)
         => (float[7, 1, 19] Gather, float[23, 19] ScatterND) {
@@ -64,6 +65,15 @@ FAMILIES = {
         <int64[4] sizes = {1, 3, 14, 19}> { Resize = Resize<mode = "linear">(x, , , sizes) }""",
     "grid_sample": """(float[1, 3, 9, 11] x, float[1, 5, 7, 2] grid)
         => (float[1, 3, 5, 7] GridSample) { GridSample = GridSample(x, grid) }""",
+    "regions": """(float[1, 3, 9, 37] x) => (float[2, 3, 3, 5] RoiAlign, int64[4, N] NonZero)
+        <float[2, 4] boxes = {0, 1, 30.5, 7, 4.5, 2, 9, 8}, int64[2] images = {0, 0}> {
+        RoiAlign = RoiAlign<output_height = 3, output_width = 5>(x, boxes, images)
+        positive = Relu(x)  NonZero = NonZero(positive) }""",
+    "planes": """(float[1, 3, 9, 37] x, float[1, 12, 35] columns)
+        => (float[1, 3, 7, 35] AveragePool, float[1, 3, 6, 8] Col2Im)
+        <int64[2] size = {6, 8}, int64[2] block = {2, 2}> {
+        AveragePool = AveragePool<kernel_shape = [3, 3]>(x)
+        Col2Im = Col2Im(columns, size, block) }""",
 }
 
 
@@ -71,7 +81,7 @@ def check(queue: cl.CommandQueue, family: str, settings: Mapping[str, str]) -> s
     """Run a family's model and return a summary. Raise if it differs from the CPU provider."""
     import onnx.parser
 
-    text = f'<ir_version: 8, opset_import: ["": 17]> {family} {FAMILIES[family]}'
+    text = f'<ir_version: 8, opset_import: ["": 18]> {family} {FAMILIES[family]}'
     model = onnx.parser.parse_model(text).SerializeToString()
     plain = runtime.onnxruntime().InferenceSession(model, None, [providers.CPU.runtime_name])
     session = cb.Session(queue, model, provider=("opencl", settings), cpu_fallback=False)

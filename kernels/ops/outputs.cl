@@ -98,11 +98,18 @@ INLINE int8 next_position(int8 at, int row, int8 shape)
     for (int8 at = position(row, shape); row < last_row; at = next_position(at, ++row, shape))
 
 // The last vector of a row overlaps the one before it, so only a short row leaves lanes unused.
+// Single values get a plain loop, because LLVM 15 vectorises the other form wrongly.
+#if LANES == 1
+#define FOR_EACH_VECTOR(i, count) for (int i = first; i < stop; i++)
+#else
+#define FOR_EACH_VECTOR(i, count) \
+    for (int next = first, i; i = LESSER(next, stop - count), next < stop; next += LANES)
+#endif
+
 #define FOR_EACH_OUTPUT(i, at, count)                                             \
     const int count = LESSER(shape.s0, LANES), first = get_global_id(0) * piece;  \
     const int stop = shape.s0 - first < 2 * piece ? shape.s0 : first + piece;     \
-    FOR_EACH_ROW(at)                                                              \
-    for (int next = first, i; i = LESSER(next, stop - count), next < stop; next += LANES)
+    FOR_EACH_ROW(at) FOR_EACH_VECTOR(i, count)
 
 #else
 

@@ -30,7 +30,8 @@ def test_the_families_launch_every_kernel_and_agree(queue, kernels):
             assert "with the CPU provider" in families.check(queue, family, {"kernels": kernels})
         if kernels == "gpu":
             assert "3 layer(s) run on" in families.check(queue, "half", {"matrix_unit": "nvidia"})
-    # A GPU needs no weights for Winograd's method.
+    if kernels == "gpu":
+        written.remove("slide_planes")  # It is for a CPU, but shares its file with a GPU's kernel.
     written -= {"pack", "transform"}  # They prepare weights on another queue, which is not traced.
     assert written <= {command.name for command in trace.commands}
 

@@ -365,3 +365,9 @@ def test_dropping_a_session_frees_its_buffers(queue, monkeypatch):
         assert [buffer.reference_count for buffer in seen.values()] == [1] * len(seen)
     finally:
         gc.enable()
+
+
+def test_batches_that_do_not_broadcast_name_the_node(queue):
+    graph = "(float[A, 4, 5] a, float[B, 5, 4] b) => (float[A, 4, 4] y) { [both] y = MatMul(a, b) }"
+    with pytest.raises((ValueError, cb.BridgeError), match="'both' cannot take inputs"):
+        native(queue, graph).run({"a": np.ones((3, 4, 5), "f"), "b": np.ones((2, 5, 4), "f")})

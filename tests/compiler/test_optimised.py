@@ -302,3 +302,12 @@ def test_minilm_after_the_transformer_optimiser(queue, tmp_path, kernels, half):
     operators = {node.op_type for node in onnx.load(path).graph.node}
     assert operators >= {"Attention", "SkipLayerNormalization", "EmbedLayerNormalization"}
     check(queue, path, tokens(2, 21), 1e-2 if half else 1e-4, kernels=kernels)
+
+
+def test_causal_attention_with_more_keys_than_queries_is_declined(queue):
+    """ONNX Runtime's CPU provider lets the last query see every key, which no other query does."""
+    g = Case(0)
+    q, k = g.input(g.normal(1, 3, 8)), g.input(g.normal(1, 5, 8))
+    y = g.fused("MultiHeadAttention", q, k, k, num_heads=2, unidirectional=1)
+    with pytest.raises(cb.BridgeError, match="more keys than queries"):
+        cb.Session(queue, g.model({y: np.dtype("f")}), provider="opencl", cpu_fallback=False)

@@ -14,9 +14,7 @@ from numpy.typing import NDArray
 from clbridge.compiler.builder import Builder
 from clbridge.compiler.expressions import FLOAT16, HALF_MAX, HALF_TINY
 from clbridge.compiler.graph import OnnxNode
-from clbridge.compiler.layers import (
-    Product,
-)
+from clbridge.compiler.layers import Product
 from clbridge.compiler.ops.products import multiply
 from clbridge.compiler.ops.reductions import normalisation_factors, per_channel
 from clbridge.compiler.ops.sliding import (

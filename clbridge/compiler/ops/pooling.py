@@ -7,9 +7,7 @@ import operator
 
 from clbridge.compiler.builder import Builder
 from clbridge.compiler.graph import OnnxNode
-from clbridge.compiler.layers import (
-    Fold,
-)
+from clbridge.compiler.layers import Fold
 from clbridge.compiler.ops.reductions import reduce
 from clbridge.compiler.ops.scattering import put_along
 from clbridge.compiler.ops.sliding import (

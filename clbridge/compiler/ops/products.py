@@ -48,6 +48,7 @@ def matmul(g: Builder, a: View, b: View) -> View:
         return g.cast(reduce(g, "sum", rows, [-1], columns), a.dtype).pick(-1, 0)
     result = g.new((*batch, m, n), a.dtype)
     a, out = a.broadcast((*batch, m, k)), result
+    b.broadcast((*batch, k, n))  # This only checks it, while an error can still name the node.
     shared = math.prod(b.shape[:-2]) == 1  # Then the whole batch is rows of one product.
     if len(batch) > 3:
         a, out = (g.reshape(x, (math.prod(batch), *x.shape[-2:])) for x in (a, out))

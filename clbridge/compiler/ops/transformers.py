@@ -106,7 +106,8 @@ def quantised_attention(
 
 @rule("com.microsoft.MultiHeadAttention")
 def multi_head_attention(g: Builder, node: OnnxNode, q: View, *inputs: View) -> list[View]:
-    """It must have no cache of past keys."""
+    """It must have no cache of past keys. If it is causal, it must have one query, or at least as
+    many queries as keys."""
     k, v, bias, mask, score_bias = (*inputs, *[None] * 5)[:5]
     _no_cache(*inputs[5:])
     if any(node.outputs[3:]):
@@ -130,6 +131,7 @@ def multi_head_attention(g: Builder, node: OnnxNode, q: View, *inputs: View) -> 
 def skip_layer_normalisation(
     g: Builder, node: OnnxNode, x: View, skip: View, scale: View, *inputs: View
 ) -> list[View | None]:
+    """It must not return its mean or its deviation."""
     simplified = "Simplified" in node.op_type
     shift, bias = ((None, *inputs, None) if simplified else (*inputs, None, None))[:2]
     total, mode = g.plus(x, bias, skip), "root_mean_square" if simplified else "standardise"
