@@ -12,6 +12,7 @@ import pytest
 import clbridge as cb
 from clbridge.compiler.specialise import NEWEST_OPSET
 from clbridge.plans import recorder
+from clbridge.plans.cache import MAX_BYTES
 from tests.compiler.test_models import device_bytes
 from tests.compiler.test_operators import OPERATORS, Case
 from tests.support import machine, operator_table
@@ -123,12 +124,12 @@ def test_a_mask_beyond_the_range_of_half(queue):
 @pytest.mark.sweep
 def test_transforms_of_ever_new_lengths_do_not_pile_up(queue):
     source = model("(float[1, N, 1] x) => (float[1, N, 2] y) { y = DFT(x) }")
-    session, sizes = cb.Session(queue, source, provider="opencl"), []
-    for lengths in (range(200, 160, -1), range(160, 120, -1)):
-        for length in lengths:
-            session.run(np.ones((1, length, 1), "f"))
-        sizes.append(device_bytes(queue.context))
-    assert sizes[1] < sizes[0]
+    session, before = cb.Session(queue, source, provider="opencl"), device_bytes(queue.context)
+    lengths = range(500, 460, -1)
+    for length in lengths:
+        session.run(np.ones((1, length, 1), "f"))
+    tables = sum(8 * length**2 for length in lengths)
+    assert device_bytes(queue.context) - before < MAX_BYTES < tables / 2
 
 
 def test_the_steps_of_a_folded_weight_are_not_kept(queue):
