@@ -245,7 +245,7 @@ def test_the_program_for_windows(data, choice_of_device, tmp_path, monkeypatch, 
     )
     code = block("clip.nv12")
     exec(code, shared := {})
-    assert "\n0 bytes copied to and from the model, in 2 runs\n" in capsys.readouterr().out
+    assert capsys.readouterr().out.startswith("0 bytes copied to and from the model, in 2 runs\n")
     exec(code.replace('"directml", route="shared"', '"cpu"'), plain := {})
     assert (shared["session"].provider, plain["session"].provider) == ("directml", "cpu")
     for found, expected in zip(shared["boxes"], plain["boxes"], strict=True):

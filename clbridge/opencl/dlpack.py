@@ -139,13 +139,16 @@ def export(
             "which cannot mark that. Export tensor.copy() instead."
         )
     size = layout.dtype.itemsize
+    # An older NumPy leaves out contiguous strides, and pyclesperanto crashes without them.
+    steps = (ctypes.c_int64 * len(layout.shape))(*(stride // size for stride in layout.strides))
     stand_in = array_at(
-        4096, layout.shape, layout.strides, f"u{size}" if size < 16 else "c16", owner
+        4096, layout.shape, layout.strides, f"u{size}" if size < 16 else "c16", (owner, steps)
     )
     capsule = stand_in.__dlpack__(max_version=(1, 0) if versioned else None)
     managed, _ = _open(capsule)
     tensor = managed.tensor
     tensor.data, tensor.byte_offset = data, layout.offset if layout.nbytes else 0
+    tensor.strides = steps
     tensor.device_type, tensor.device_id = device
     tensor.code, tensor.bits = data_type(layout.dtype)
     if versioned:

@@ -104,7 +104,10 @@ def sweep(queue, cases, shapes):
     return others
 
 
-def assert_only_the_listed(others, cases):
+def assert_only_the_listed(queue, others, cases):
+    if not queue.device.double_fp_config:
+        wide = {c.name for c, _ in cases if any(x.dtype == "f8" for x in feeds(c).values())}
+        others = [name for name in others if name in REASONS or name not in wide]
     assert not (new := [name for name in others if name not in REASONS]), f"not native: {new}"
     stale = {case.name for case, _ in cases} & REASONS.keys() - set(others)
     assert not stale, f"native now, so take them off the list: {stale}"
@@ -113,9 +116,9 @@ def assert_only_the_listed(others, cases):
 @pytest.mark.sweep
 def test_a_spread_of_them(queue):
     cases = all_cases()[:: BRIEF_STEP if machine.BRIEF else 1]
-    assert_only_the_listed(sweep(queue, cases, machine.KERNEL_SHAPES), cases)
+    assert_only_the_listed(queue, sweep(queue, cases, machine.KERNEL_SHAPES), cases)
 
 
 @pytest.mark.long
 def test_all_of_them(queue, kernels):
-    assert_only_the_listed(sweep(queue, all_cases(), [kernels]), all_cases())
+    assert_only_the_listed(queue, sweep(queue, all_cases(), [kernels]), all_cases())
