@@ -13,7 +13,7 @@ from clbridge.compiler.builder import MAX_AXES, Builder, computed
 from clbridge.compiler.expressions import FLOAT16
 from clbridge.compiler.layers import WINDOW_MODES, Product, Stencil, Window
 from clbridge.compiler.methods import packing, window
-from clbridge.compiler.methods.calls import Call, Partition
+from clbridge.compiler.methods.calls import CPU_LANES, Call, Partition
 from clbridge.compiler.target import Target
 from clbridge.compiler.views import View
 from clbridge.integers import ceil_div, power_of_two, round_up
@@ -224,5 +224,5 @@ class Planes(window.WindowMethod):
             layer.stencil.taps // 4 + 1,
             pinned=MAX_AXES,
             axes=swapped,
-            lanes=lanes_of(g.target),
+            lanes=CPU_LANES,
         )
